@@ -1,0 +1,1 @@
+"""Builds and installs Horovod for the torch that is installed."""

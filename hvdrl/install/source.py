@@ -1,0 +1,48 @@
+"""Horovod's source release: fetched, checked, unpacked and patched."""
+
+import hashlib
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+
+from packaging.version import Version
+
+from hvdrl.errors import SetupError
+
+VERSION = "0.28.1"
+SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+
+def fetch(folder: Path, pip: Callable[..., None]) -> Path:
+    """Download the sdist through pip's configured index."""
+    # pip runs an sdist's setup.py to read its metadata; given a hash, it checks the file first.
+    requirement = folder / "horovod.txt"
+    requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
+    pip("download", "--no-deps", "--no-build-isolation", "--no-binary=horovod", "-r", requirement, "-d", folder)
+    return folder / f"horovod-{VERSION}.tar.gz"
+
+
+def unpack(sdist: Path, folder: Path) -> Path:
+    found = hashlib.sha256(sdist.read_bytes()).hexdigest()
+    if found != SHA256:
+        raise SetupError(
+            f"{sdist} is not the Horovod {VERSION} release: its sha256 is {found}, not {SHA256}. "
+            "Check which index pip uses (`pip config list`)."
+        )
+    with tarfile.open(sdist) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    return folder / f"horovod-{VERSION}"
+
+
+def patch(source: Path, torch_version: str) -> None:
+    """Raise the C++ standard to what torch's headers need, and drop the debug information."""
+    torch_standard = 20 if Version(torch_version).release >= (2, 14) else 17
+    edits = [
+        ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
+        ("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", f"CMAKE_CXX_STANDARD {torch_standard}"),
+        ("setup.py", "'RelWithDebInfo'", "'Release'"),
+    ]
+    for name, old, new in edits:
+        path = source / name
+        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# `adapters` is another project's name on PyPI, so the folder is installed inside `hvdrl`.
+ADAPTERS = ["hvdrl.adapters", *(f"hvdrl.adapters.{name}" for name in find_packages("adapters"))]
+
+setup(
+    name="hvdrl",
+    version="0.1.0",
+    description="Run existing PyTorch reinforcement-learning code on many GPUs or cores",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=[*find_packages(include=["hvdrl", "hvdrl.*"]), *ADAPTERS],
+    package_dir={"hvdrl": "hvdrl", "hvdrl.adapters": "adapters"},
+    package_data={"hvdrl": ["py.typed"]},
+    # Horovod is absent on purpose: it compiles only with the patches of `hvdrl install-horovod`.
+    install_requires=[
+        "click>=8.1",
+        "mlflow>=3.1",
+        "mpi4py>=4.0",
+        "numpy>=1.24",
+        "packaging",
+        "psutil",
+        "torch>=2.6",
+    ],
+    extras_require={
+        "d3rlpy": ["d3rlpy>=2.8,<2.9"],
+        "dev": ["matplotlib", "mypy", "pytest", "ruff", "tensorboard", "wandb"],
+    },
+    entry_points={
+        "console_scripts": ["hvdrl = hvdrl.cli:main"],
+        "hvdrl.adapters": ["d3rlpy = hvdrl.adapters.d3rlpy:D3rlpyAdapter"],
+    },
+)
