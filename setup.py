@@ -23,6 +23,7 @@ setup(
         "numpy>=1.24",
         "packaging",
         "psutil",
+        "threadpoolctl",
         "torch>=2.6",
     ],
     extras_require={

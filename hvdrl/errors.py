@@ -1,5 +1,31 @@
 """The exceptions and the warning that hvdrl raises."""
 
+import traceback
+import warnings
+from typing import NamedTuple
+
+from hvdrl.frames import user_frames
+
+
+class Failure(NamedTuple):
+    """Why a rank stopped, in a form that can be sent to the others."""
+
+    summary: str
+    exit_code: int = 1
+    interrupted: bool = False
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, RankFailedError):
+            return error.cause
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        interrupted = isinstance(error, KeyboardInterrupt)
+        code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        return cls(
+            summary, 130 if interrupted else code, interrupted, "".join(traceback.format_exception(error))
+        )
+
 
 class HvdrlError(RuntimeError):
     """Base class of hvdrl's own errors."""
@@ -20,6 +46,22 @@ class SyncError(HvdrlError):
 class RankFailedError(HvdrlError):
     """Another rank failed, so this one cannot go on."""
 
+    def __init__(self, failures: dict[int, Failure]) -> None:
+        super().__init__(failures)
+        rank, cause = min(failures.items())
+        self.cause: Failure = cause._replace(summary=f"Rank {rank} failed: {cause.summary}")
+
+    def __str__(self) -> str:
+        return self.cause.summary
+
 
 class HvdrlWarning(UserWarning):
     """The job goes on, but perhaps not as its author meant."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    for frame in user_frames():
+        warnings.warn_explicit(message, HvdrlWarning, frame.f_code.co_filename, frame.f_lineno)
+        return
+    warnings.warn(message, HvdrlWarning, stacklevel=2)

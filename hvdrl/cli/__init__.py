@@ -1,11 +1,30 @@
-"""The `hvdrl` command. Each subcommand has a module, which imports what it needs when it runs."""
+"""The `hvdrl` command. Each subcommand has a module, which loads torch only once it runs."""
+
+import sys
 
 import click
 
 from hvdrl.cli.install_horovod import install_horovod
+from hvdrl.cli.run import run
+from hvdrl.launch import script
 
 
-@click.group(commands=[install_horovod])
+@click.group(commands=[install_horovod, run])
 @click.version_option(package_name="hvdrl")
-def main() -> None:
+def commands() -> None:
     """Run existing PyTorch reinforcement-learning code on many GPUs or cores."""
+
+
+def main() -> None:
+    try:
+        result = commands(prog_name="hvdrl", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    # Outside click, which would take the script's EOFError or Ctrl-C for its own.
+    if isinstance(result, script.Script):
+        script.run(result)
+    else:
+        sys.exit(result)

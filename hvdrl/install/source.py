@@ -18,7 +18,16 @@ def fetch(folder: Path, pip: Callable[..., None]) -> Path:
     # pip runs an sdist's setup.py to read its metadata; given a hash, it checks the file first.
     requirement = folder / "horovod.txt"
     requirement.write_text(f"horovod=={VERSION} --hash=sha256:{SHA256}\n")
-    pip("download", "--no-deps", "--no-build-isolation", "--no-binary=horovod", "-r", requirement, "-d", folder)
+    pip(
+        "download",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-binary=horovod",
+        "-r",
+        requirement,
+        "-d",
+        folder,
+    )
     return folder / f"horovod-{VERSION}.tar.gz"
 
 

@@ -106,4 +106,6 @@ def _pip(*arguments: str | Path, log: Path, say: Say, variables: dict[str, str] 
                 shown = int(match[1]) // 10
                 say(f"  compiling: {match[1]}%")
     if process.returncode:
-        raise SetupError("\n  ".join([f"`pip {arguments[0]}` failed:", *errors[:4], f"The whole log is {log}"]))
+        raise SetupError(
+            "\n  ".join([f"`pip {arguments[0]}` failed:", *errors[:4], f"The whole log is {log}"])
+        )

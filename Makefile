@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 2
+SEED ?= 0
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: setup demo test lint format bench clean
+
+setup: $(VENV)/.ready
+
+$(VENV)/.ready: setup.py scripts/setup.sh $(wildcard hvdrl/install/*.py)
+	PYTHON="$(PYTHON)" bash scripts/setup.sh "$(VENV)"
+	touch $@
+
+demo: setup
+	timeout 600 hvdrl run -np $(RANKS) examples/d3rlpy_pendulum.py --algo cql --seed $(SEED)
+	@echo "To see the run: $(VENV)/bin/mlflow ui --backend-store-uri sqlite:///mlflow.db, then open http://127.0.0.1:5000"
+
+test: setup
+	python -m pytest $(ARGS)
+
+lint: setup
+	ruff check .
+	ruff format --check .
+	bash scripts/typecheck.sh
+
+format: setup
+	ruff format .
+	ruff check --fix .
+
+bench: setup
+	hvdrl bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) build *.egg-info

@@ -1,0 +1,23 @@
+"""d3rlpy: `fit` and `fitter` on sharded data, with one log folder and one MLflow run."""
+
+from typing import Any
+
+import torch
+
+from hvdrl.plugins.adapter import Adapter
+from hvdrl.plugins.patches import Patches
+
+
+class D3rlpyAdapter(Adapter):
+    requires = "d3rlpy>=2.8,<2.9"
+
+    def modules(self, agent: Any) -> list[torch.nn.Module]:
+        impl = getattr(agent, "impl", None)
+        return list(impl.modules.get_torch_modules().values()) if impl else []
+
+    def install(self, patches: Patches) -> None:
+        # Imported here, after the version check, because they import d3rlpy's inner modules.
+        from hvdrl.adapters.d3rlpy import fitting, learnable, logs
+
+        learnable.install(patches)
+        fitting.install(patches, logs.Logs(patches))

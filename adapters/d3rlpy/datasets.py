@@ -1,0 +1,144 @@
+"""Turns the dataset that a script passes to `fit` into this rank's part of it."""
+
+import copy
+import dataclasses
+from collections.abc import Sized
+from typing import Any
+
+from d3rlpy.algos.utility import assert_action_space_with_dataset, build_scalers_with_transition_picker
+from d3rlpy.dataset import FIFOBuffer, InfiniteBuffer, MixedReplayBuffer, ReplayBuffer, TransitionMiniBatch
+
+from hvdrl.adapters.d3rlpy import scalers
+from hvdrl.adapters.d3rlpy.learnable import Algo
+from hvdrl.adapters.d3rlpy.sampler import samples_as_stock, vectorised
+from hvdrl.adapters.d3rlpy.shard import Shard
+from hvdrl.data.shards import partition, require_enough
+from hvdrl.errors import SyncError
+from hvdrl.fingerprint import fingerprint
+from hvdrl.job import Job
+
+
+class RankDataset:
+    """What d3rlpy's loop sees. It samples this rank's batch, and is otherwise the script's dataset."""
+
+    def __init__(self, own: Any, dataset_info: Any, batch_size: int, fast: bool) -> None:
+        self.dataset_info = dataset_info
+        self._own = own
+        self._batch_size = batch_size
+        self._fast = fast
+        self._sampler: Any = None
+        self._version = -1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def sample_transition_batch(self, batch_size: int) -> TransitionMiniBatch:
+        if self._fast and self._own.buffer.refresh() != self._version:
+            # Not rebuilt for a dataset that keeps growing: that would cost more than it saves.
+            self._sampler = vectorised(self._own) if self._version < 0 else None
+            self._version = self._own.buffer.refresh()
+        if self._sampler:
+            return self._sampler.sample(self._batch_size)
+        return self._own.sample_transition_batch(self._batch_size)
+
+
+def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
+    """Fit the scalers on the data of all ranks, then take this rank's part."""
+    parts = _parts(dataset)
+    same = [_is_same_everywhere(job, part) for part in parts]
+    info = _common_info(job, dataset.dataset_info)
+    assert_action_space_with_dataset(algo, info)
+    if all(same):
+        build_scalers_with_transition_picker(algo, dataset)
+    else:
+        # A part that all ranks hold is counted once.
+        counted = [part for part, shared in zip(parts, same, strict=True) if not shared or job.group.leads]
+        scalers.pool(
+            job.group, algo, [e for part in counted for e in part.episodes], dataset.transition_picker
+        )
+    scalers.require_same(job.group, algo)
+    own = [_own_part(job, part, shared) for part, shared in zip(parts, same, strict=True)]
+    if len(parts) == 1:
+        fast = isinstance(getattr(own[0], "_buffer", None), Shard)
+        return RankDataset(own[0], info, batch_size, fast)
+    mixed = copy.copy(dataset)
+    mixed._primary_replay_buffer, mixed._secondary_replay_buffer = own
+    return RankDataset(mixed, info, batch_size, fast=False)
+
+
+def _parts(dataset: Any) -> list[Any]:
+    if isinstance(dataset, MixedReplayBuffer):
+        return [dataset.primary_replay_buffer, dataset.secondary_replay_buffer]
+    return [dataset]
+
+
+def _is_same_everywhere(job: Job, dataset: Any) -> bool:
+    each = [fingerprint((e.observations, e.actions, e.rewards, bool(e.terminated))) for e in dataset.episodes]
+    return len(set(job.group.gather("compare datasets", (len(each), hash(tuple(each)))).values())) == 1
+
+
+def _common_info(job: Job, info: Any) -> Any:
+    """d3rlpy guesses the action space from the episodes, and one rank's may lack some actions."""
+    infos = job.group.gather("compare datasets", info)
+    shapes = {
+        r: repr([list(i.observation_signature.shape), list(i.action_signature.shape)])
+        for r, i in infos.items()
+    }
+    if len(set(shapes.values())) > 1:
+        found = ", ".join(f"{shape} on rank {rank}" for rank, shape in shapes.items())
+        raise SyncError(
+            f"The ranks' datasets have different observation and action shapes: {found}. Load one task."
+        )
+    # Continuous actions that happen to be whole numbers are taken for discrete ones, never the reverse.
+    kinds = [i for i in infos.values() if i.action_space.name == "CONTINUOUS"] or list(infos.values())
+    return dataclasses.replace(
+        info, action_space=kinds[0].action_space, action_size=max(i.action_size for i in kinds)
+    )
+
+
+def _own_part(job: Job, dataset: Any, shared: bool) -> Any:
+    group = job.group
+    if not _is_plain(dataset):
+        job.note(
+            "shards",
+            f"none: hvdrl cannot divide this {type(dataset).__name__}, so each rank samples all of its own",
+        )
+        return dataset
+    spans = Shard.spans_of(dataset.buffer)
+    if shared and job.options.shard:
+        require_enough(
+            len(spans), len(group.active), "episodes", "pass shard=False to let every rank sample all of them"
+        )
+        chosen = partition([span.transitions for span in spans], len(group.active))[
+            group.active.index(group.rank)
+        ]
+        how = "shards of one dataset"
+    else:
+        chosen = list(range(len(spans)))
+        how = (
+            "the whole dataset on every rank" if shared else "the ranks' datasets differ, so each is a shard"
+        )
+    own = copy.copy(dataset)
+    own._buffer = Shard(dataset.buffer, spans, chosen)
+    sizes = list(group.gather("compare shards", (len(chosen), own.transition_count)).values())
+    episodes, transitions = (_listing(column) for column in zip(*sizes, strict=True))
+    job.note("shards", f"{episodes} episodes, {transitions} transitions ({how})")
+    return own
+
+
+def _is_plain(dataset: Any) -> bool:
+    """Whether it samples from one of d3rlpy's own buffers. A subclass may index them in its own way."""
+    if not isinstance(dataset, ReplayBuffer) or type(dataset.buffer) not in (InfiniteBuffer, FIFOBuffer):
+        return False
+    return samples_as_stock(dataset) or not any(
+        isinstance(v, Sized) and len(v) >= dataset.size() for v in _extras(dataset)
+    )
+
+
+def _extras(dataset: Any) -> list[Any]:
+    """A subclass's own attributes. One with an entry per episode or transition would not fit a shard."""
+    return [value for name, value in vars(dataset).items() if name != "_buffer"]
+
+
+def _listing(counts: tuple[int, ...]) -> str:
+    return " + ".join(map(str, counts)) if len(counts) <= 8 else f"{min(counts)} to {max(counts)}"

@@ -1,0 +1,78 @@
+"""What holds for every d3rlpy algorithm: its device, how it is built, and its files."""
+
+from collections.abc import Callable
+from typing import Any
+
+import d3rlpy.base
+from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
+from d3rlpy.base import LearnableBase
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.frames import call_site
+from hvdrl.plugins.patches import Patches
+
+Algo = LearnableBase[Any, Any]
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(LearnableBase, "__init__", _construct)
+    if not jobs.require().together:
+        return
+    patches.wrap(LearnableBase, "create_impl", _create_impl)
+    patches.wrap(LearnableBase, "save", _save)
+    patches.wrap(LearnableBase, "save_model", _save)
+    patches.wrap(QLearningAlgoBase, "save_policy", _save)
+    patches.wrap(TransformerAlgoBase, "save_policy", _save)
+    patches.wrap(LearnableBase, "load_model", lambda original, algo, fname: original(algo, _readable(fname)))
+    patches.wrap_everywhere(d3rlpy.base, "load_learnable", _load_learnable)
+
+
+def require_supported(algo: Algo) -> None:
+    if algo._enable_ddp:
+        raise hvdrl.UnsupportedError(
+            "enable_ddp=True cannot be used in an hvdrl job, which averages the gradients itself. "
+            "Remove that argument, and the call to d3rlpy.distributed.init_process_group()."
+        )
+    if algo.compiled and jobs.require().together:
+        raise hvdrl.UnsupportedError(
+            f"{call_site()}: compile_graph=True captures optimizer steps in CUDA graphs, where they would "
+            "never be averaged. Set compile_graph=False."
+        )
+
+
+def _construct(original: Callable[..., None], algo: Algo, /, *args: Any, **kwargs: Any) -> None:
+    original(algo, *args, **kwargs)
+    _pin(algo)
+    require_supported(algo)
+
+
+def _pin(algo: Algo) -> None:
+    if algo._device in ("cuda", "cuda:0") and hvdrl.size() > 1:
+        if hvdrl.device() == "cpu:0":
+            raise hvdrl.SetupError(
+                f"The algorithm asks for {algo._device}, but torch finds no GPU. Pass device=hvdrl.device(), "
+                "which is this rank's GPU where there is one, or check the driver with `nvidia-smi`."
+            )
+        algo._device = hvdrl.device()
+
+
+def _create_impl(original: Callable[..., None], algo: Algo, /, *args: Any, **kwargs: Any) -> None:
+    """A script may build the networks, then split its dataset at random, and only then train."""
+    _pin(algo)
+    with jobs.require().before_training():
+        original(algo, *args, **kwargs)
+
+
+def _save(original: Callable[..., None], algo: Algo, fname: Any) -> None:
+    job = jobs.require()
+    original(algo, job.files.for_writing(fname) if job.files and job.together else fname)
+
+
+def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwargs: Any) -> Algo:
+    return original(_readable(fname), *args, **kwargs)
+
+
+def _readable(fname: Any) -> Any:
+    files = jobs.require().files
+    return files.for_reading(fname) if files else fname

@@ -1,0 +1,89 @@
+"""d3rlpy's logger: rank 0 writes, every rank gets the same averaged metrics, and MLflow gets them too."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
+
+from hvdrl import jobs
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+
+@dataclass
+class _Series:
+    """One algorithm's place in the run. A job's later algorithms get a prefix."""
+
+    prefix: str
+    first_step: int = 0
+    last_step: int = 0
+
+
+class Logs:
+    def __init__(self, patches: Patches) -> None:
+        self._series: weakref.WeakKeyDictionary[Any, _Series] = weakref.WeakKeyDictionary()
+        self._count = 0
+        patches.wrap(D3RLPyLogger, "__init__", self._open)
+        patches.wrap(D3RLPyLogger, "add_params", self._add_params)
+        patches.wrap(D3RLPyLogger, "commit", self._commit)
+
+    def save_model(self, algo: Any) -> None:
+        if algo in self._series:
+            name = f"{self._series[algo].prefix.replace('/', '_')}model.d3"
+            with jobs.require().suspended():
+                jobs.require().run.artifact(name, algo.save)
+
+    def _open(
+        self,
+        original: Callable[..., None],
+        logger: D3RLPyLogger,
+        algo: Any,
+        adapter_factory: Any,
+        *a: Any,
+        **k: Any,
+    ) -> None:
+        job = jobs.require()
+        original(logger, algo, NoopAdapterFactory() if job.group.rank else adapter_factory, *a, **k)
+        if algo not in self._series:
+            self._count += 1
+            self._series[algo] = _Series(f"{type(algo).__name__}_{self._count}/" if self._count > 1 else "")
+        series = self._series[algo]
+        series.first_step = series.last_step  # A second `fit` continues the curves.
+        if folder := getattr(logger.adapter, "logdir", None):
+            job.note("checkpoints", folder)
+        job.attach([(type(algo).__name__, algo.impl.modules)])
+
+    def _add_params(
+        self, original: Callable[..., None], logger: D3RLPyLogger, params: dict[str, Any]
+    ) -> None:
+        original(logger, params)
+        config = params.get("config", {})
+        own = {name: value for name, value in params.items() if name != "config"}
+        prefix = self._series[logger._algo].prefix if logger._algo in self._series else ""
+        jobs.require().run.params(
+            {f"{prefix}d3rlpy": {**own, "type": config.get("type"), **config.get("params", {})}}
+        )
+
+    def _commit(self, original: Callable[..., Any], logger: D3RLPyLogger, epoch: int, step: int) -> Any:
+        job, group, buffer = jobs.require(), world.group(), logger._metrics_buffer
+        if group.size > 1:
+            own = {name: (float(sum(values)), len(values)) for name, values in buffer.items()}
+            ranks = group.gather("average d3rlpy's metrics", own).values()
+            buffer.clear()
+            for name in dict.fromkeys(name for totals in ranks for name in totals):
+                buffer[name] = [_pooled([totals[name] for totals in ranks if name in totals])]
+        metrics = original(logger, epoch, step)
+        if series := self._series.get(logger._algo):
+            series.last_step = series.first_step + step
+            job.run.metrics(
+                {series.prefix + name: value for name, value in metrics.items()}, series.last_step
+            )
+        return metrics
+
+
+def _pooled(totals: list[tuple[float, int]]) -> float:
+    if len(set(totals)) == 1:  # Such as an evaluator's score, which should not pick up a rounding error.
+        totals = totals[:1]
+    return sum(total for total, _ in totals) / sum(count for _, count in totals)

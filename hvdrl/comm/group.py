@@ -1,0 +1,35 @@
+"""The ranks that act together, and the group of one that stands in when there are no others."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Group:
+    """One process on its own. `Lockstep` is the same interface for several.
+
+    `what` says in words what a call is for; ranks whose words differ raise. A call with
+    `everyone=False` goes on without the ranks that have finished, and one with `True` raises.
+    """
+
+    rank = 0
+    size = 1
+    seconds_waiting = 0.0
+    seconds_summing = 0.0
+
+    def __init__(self) -> None:
+        self.active = [0]
+        """The ranks that took part in the latest call."""
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank is the source of broadcasts: rank 0, or the lowest that has not finished."""
+        return self.rank == self.active[0]
+
+    def gather(self, what: str, value: T, everyone: bool = False) -> dict[int, T]:
+        """Each rank's value, by rank."""
+        return {0: value}
+
+    def broadcast(self, what: str, value: Any, everyone: bool = False) -> Any:
+        """The leader's value. `leads` is up to date only after another call, so gather first."""
+        return value

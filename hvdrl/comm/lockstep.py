@@ -1,0 +1,215 @@
+"""Keeps ranks in step: each collective starts with a header that says what the rank asks for."""
+
+import enum
+import functools
+import pickle
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from hvdrl.comm.group import Group
+from hvdrl.comm.placement import Placement
+from hvdrl.comm.transports import Finish, Poll, Rows, Summer, Transport, share
+from hvdrl.comm.watchdog import Watchdog
+from hvdrl.errors import Failure, RankFailedError, SyncError
+from hvdrl.frames import call_site
+
+T = TypeVar("T")
+
+
+class Ask(enum.IntEnum):
+    SUM = enum.auto()
+    GATHER = enum.auto()
+    BROADCAST = enum.auto()
+    FINISHED = enum.auto()
+    FAILED = enum.auto()
+
+
+# The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
+ASK, WHAT, EVERYONE, AMOUNT, NOTES = range(5)
+NO_NOTES = (0, 0, 0)
+
+
+class Summed(NamedTuple):
+    done: bool
+    notes: Rows
+    """What each active rank wrote in the header's three free words."""
+
+
+@functools.lru_cache(maxsize=1024)
+def digest(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
+class Lockstep(Group):
+    def __init__(self, place: Placement, control: Transport, watchdog: Watchdog) -> None:
+        self.rank, self.size = place.rank, place.size
+        self.active = list(range(self.size))
+        self.control = control
+        self.route: Callable[[torch.Tensor], Summer] = lambda tensor: control
+        self.uneven_sums = 0
+        self.failure: RankFailedError | None = None
+        """Set once another rank has failed. Every call raises it until the job has ended."""
+        self._watchdog = watchdog
+        self._busy = threading.Lock()
+        self._generation = 0  # In each sum's name, so that one abandoned at a mismatch is never matched.
+
+    @property
+    def torn(self) -> bool:
+        """Whether a collective was left half done, after which the ranks cannot meet again."""
+        return self._busy.locked()
+
+    def gather(self, what: str, value: T, everyone: bool = False) -> dict[int, T]:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        rows = self._meet(Ask.GATHER, what, everyone, len(data))
+        parts = self.control.gather_bytes(data, [row[AMOUNT] for row in rows])
+        self._busy.release()
+        return {rank: value if rank == self.rank else pickle.loads(parts[rank]) for rank in self.active}
+
+    def broadcast(self, what: str, value: Any, everyone: bool = False) -> Any:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.leads else b""
+        rows = self._meet(Ask.BROADCAST, what, everyone, len(data))
+        received = self._receive_broadcast(rows, data)
+        self._busy.release()
+        return value if data else pickle.loads(received)
+
+    def sum(self, what: str, tensors: list[torch.Tensor], needed: bool, notes: Sequence[int]) -> Summed:
+        """Sum the tensors in place over the active ranks, if any of them says that it is needed."""
+        self._enter()
+        # Started before the header is in, so that Horovod carries both in one cycle.
+        pending = self._start_sums(digest(what), tensors) if needed else []
+        rows = self._exchange(Ask.SUM, what, False, needed, notes)
+        done = any(row[AMOUNT] for row in rows)
+        if done:
+            start = perf_counter()
+            if len(self.active) < self.size:
+                self.uneven_sums += 1
+                share(
+                    self.control, [(tensor.numel(), tensor.dtype, tensor.device.type) for tensor in tensors]
+                )
+            for finish in pending or self._start_sums(digest(what), tensors):
+                finish()
+            self.seconds_summing += perf_counter() - start
+        self._busy.release()
+        return Summed(done, [rows[rank][NOTES:] for rank in self.active])
+
+    def finish(self) -> None:
+        """Stand by until all ranks have finished."""
+        while True:
+            rows = self._meet(Ask.FINISHED, "finish", False, 0)
+            if self.active:
+                self._stand_by(rows)
+            self._busy.release()
+            if not self.active:
+                self.active = list(range(self.size))
+                return
+
+    def announce(self, failure: Failure) -> Callable[[float], dict[int, Failure] | None]:
+        """Tell the others of a failure. The result waits that many seconds for all ranks' failures."""
+        self._enter()
+        poll = self._send(Ask.FAILED, "fail", False, 0, NO_NOTES)
+
+        def wait(seconds: float) -> dict[int, Failure] | None:
+            start = perf_counter()
+            while poll() is None:
+                if perf_counter() - start > seconds:
+                    return None
+                self.control.pause(perf_counter() - start)
+            return self._share_failures(failure)
+
+        return wait
+
+    def reset(self) -> None:
+        """Forget the job that has just ended."""
+        self.failure = None
+        self.active = list(range(self.size))
+        self.uneven_sums = 0
+
+    def _enter(self) -> None:
+        if self.failure:
+            raise self.failure
+        if not self._busy.acquire(blocking=False):
+            raise SyncError(
+                f"{call_site()}: another collective is still open on this rank, in a second thread or "
+                "cut short by an exception. Step optimizers and call hvdrl from one thread at a time."
+            )
+
+    def _meet(self, ask: Ask, what: str, everyone: bool, amount: int) -> Rows:
+        self._enter()
+        return self._exchange(ask, what, everyone, amount, NO_NOTES)
+
+    def _send(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Poll:
+        self._watchdog.requests += 1
+        return self.control.start_rows([ask, digest(what), everyone, amount, *notes])
+
+    def _exchange(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Rows:
+        """Exchange headers, and raise on every rank unless they fit together."""
+        poll = self._send(ask, what, everyone, amount, notes)
+        start = perf_counter()
+        while (rows := poll()) is None:
+            waited = perf_counter() - start
+            if waited > 0.05:
+                self._watchdog.still_waiting(waited, what)
+            self.control.pause(waited)
+        self.seconds_waiting += perf_counter() - start
+
+        self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
+        requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
+        if any(request[ASK] == Ask.FAILED for request in requests):
+            self.failure = RankFailedError(self._share_failures(None))
+            raise self.failure
+        if len(requests) > 1 or (len(self.active) < self.size and any(r[EVERYONE] for r in requests)):
+            raise self._mismatch(
+                "has finished" if ask == Ask.FINISHED else f"wants to {what}, at {call_site()}"
+            )
+        return rows
+
+    def _mismatch(self, request: str) -> SyncError:
+        requests = self._abandon(request)
+        return SyncError(
+            "The ranks have taken different paths:\n"
+            + "".join(f"  rank {rank} {request}\n" for rank, request in enumerate(requests))
+            + "If a branch depends on a rank's own data, agree on it with hvdrl.any() or hvdrl.all(). "
+            "If the work is for one rank alone, put it in a function decorated with @hvdrl.main_only."
+        )
+
+    def _share_failures(self, failure: Failure | None) -> dict[int, Failure]:
+        return {rank: found for rank, found in enumerate(self._abandon(failure)) if found}
+
+    def _abandon(self, reason: T) -> list[T]:
+        """End a collective that cannot be done, on every rank, and return each rank's reason."""
+        reasons = share(self.control, reason)
+        self._generation += 1
+        self.active = list(range(self.size))
+        self._busy.release()
+        return reasons
+
+    def _start_sums(self, key: int, tensors: list[torch.Tensor]) -> list[Finish]:
+        return [
+            self.route(tensor).start_sum(tensor, f"{self._generation}.{key}.{index}")
+            for index, tensor in enumerate(tensors)
+        ]
+
+    def _receive_broadcast(self, rows: Rows, data: bytes) -> bytes:
+        root = max(range(self.size), key=lambda rank: rows[rank][AMOUNT])
+        return self.control.broadcast_bytes(data, rows[root][AMOUNT], root)
+
+    def _stand_by(self, rows: Rows) -> None:
+        """Take part in the active ranks' collective, and contribute nothing."""
+        header = rows[self.active[0]]
+        if header[ASK] == Ask.GATHER:
+            self.control.gather_bytes(b"", [row[AMOUNT] for row in rows])
+        elif header[ASK] == Ask.BROADCAST:
+            self._receive_broadcast(rows, b"")
+        elif any(row[AMOUNT] for row in rows):
+            self.uneven_sums += 1
+            layouts: list[Any] = share(self.control, None)
+            zeros = [
+                torch.zeros(n, dtype=dtype, device=device) for n, dtype, device in layouts[self.active[0]]
+            ]
+            for finish in self._start_sums(header[WHAT], zeros):
+                finish()

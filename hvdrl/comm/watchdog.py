@@ -1,0 +1,116 @@
+"""A thread on every rank that answers for it while its own code is busy, stuck or gone."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from hvdrl.comm.placement import Placement
+from hvdrl.comm.transports import Rows, Transport, exchange, share
+from hvdrl.errors import Failure, RankFailedError, SyncError
+
+_BEAT = 0.5
+_PATIENCE = 5.0  # After this long with no beat, some rank's watchdog is not running either.
+_REQUESTS, _ASKING, _LEAVING, _ABORTING = range(4)
+
+
+class Watchdog:
+    """The ranks' watchdogs exchange a row twice a second, on a channel of their own."""
+
+    def __init__(self, place: Placement, channel: Transport) -> None:
+        self.requests = 0
+        """How many headers this rank has sent. A rank with fewer than another is late."""
+        self.warn_after = 30.0
+        self.timeout: float | None = None
+        self.on_abort: Callable[[Failure], None] = lambda failure: None
+        """Called in the thread when a rank is about to abort the job, which waits for it."""
+        self._rank = place.rank
+        self._channel = channel
+        self._rows: Rows = []
+        self._wake = threading.Event()
+        self._asking = False
+        self._late: str | None = None
+        self._reported = (0, 0.0)  # The request that was last reported, and at what wait.
+        self._leaving = False
+        self._failure: Failure | None = None
+        self._heard = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="hvdrl-watchdog", daemon=True)
+        self._thread.start()
+
+    def still_waiting(self, waited: float, what: str) -> None:
+        """Called while a header is outstanding: reports a long wait, and ends a hopeless one."""
+        for rank, row in enumerate(self._rows):
+            if row[_LEAVING] and row[_REQUESTS] < self.requests:
+                raise RankFailedError({rank: Failure(f"it exited while rank {self._rank} wanted to {what}")})
+        if self.timeout is not None and waited > self.timeout and (late := self._ask()):
+            raise SyncError(
+                f"Rank {self._rank} has waited {waited:.0f} s to {what}, and timeout={self.timeout:g}. {late}\n"
+                "If that work is healthy, raise the timeout or leave it unset."
+            )
+        request, at = self._reported
+        if waited > (2 * at if request == self.requests else self.warn_after):
+            self._reported = (self.requests, waited)
+            late = self._ask()
+            waiting = [rank for rank, row in enumerate(self._rows) if row[_REQUESTS] >= self.requests]
+            if late and self._rank <= min(waiting, default=self._rank):
+                text = f"hvdrl: rank {self._rank} has waited {waited:.0f} s to {what}. {late}"
+                print(text, file=sys.__stderr__, flush=True)
+
+    def leave(self, seconds: float | None) -> bool:
+        """Say that this process is exiting. Returns whether all ranks said so in time."""
+        self._leaving = True
+        self._wake.set()
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def warn_of_abort(self, failure: Failure, seconds: float) -> None:
+        """Give the other ranks at most that long to record the failure."""
+        if self._failure is None:
+            self._failure = failure
+            self._wake.set()
+            self._heard.wait(seconds)
+
+    def _ask(self) -> str:
+        """Where the late ranks are; empty if they have arrived meanwhile."""
+        self._late = None
+        self._asking = True
+        self._wake.set()
+        deadline = time.monotonic() + _PATIENCE
+        while self._late is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if self._late is None:
+            return "Another rank does not answer: it is stopped, cut off, or in a call that holds the GIL."
+        return self._late
+
+    def _run(self) -> None:
+        told = False
+        while True:
+            row = [self.requests, self._asking, self._leaving, self._failure is not None]
+            rows = self._rows = exchange(self._channel, row, lambda waited: time.sleep(0.02))
+            if told:
+                self._heard.set()
+            if all(row[_LEAVING] for row in rows):
+                self._heard.set()
+                return
+            if any(row[_ASKING] for row in rows):
+                self._answer(rows)
+            if not told and any(row[_ABORTING] for row in rows):
+                failures = dict(enumerate(share(self._channel, self._failure)))
+                self.on_abort(RankFailedError({k: v for k, v in failures.items() if v}).cause)
+                told = True
+                continue
+            if not self._leaving:
+                self._wake.wait(_BEAT)
+                self._wake.clear()
+
+    def _answer(self, rows: Rows) -> None:
+        late = self.requests < max(row[_REQUESTS] for row in rows)
+        stacks = share(self._channel, _main_stack() if late else None)
+        self._asking = False
+        self._late = "\n".join(f"Rank {rank} is at:\n{stack}" for rank, stack in enumerate(stacks) if stack)
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return "".join(traceback.format_stack(frame, limit=8)).rstrip()

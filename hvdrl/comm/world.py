@@ -1,0 +1,203 @@
+"""This process's connection to the other ranks. It is made once, and lasts until the process exits."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import ModuleType
+from typing import NoReturn
+
+import torch
+
+from hvdrl.comm import children, devices
+from hvdrl.comm.group import Group
+from hvdrl.comm.lockstep import Lockstep
+from hvdrl.comm.placement import Placement, placement
+from hvdrl.comm.transports import HorovodTransport, MpiTransport, ThroughHost, Transport, share
+from hvdrl.comm.watchdog import Watchdog
+from hvdrl.errors import Failure, SetupError, UnsupportedError
+from hvdrl.frames import call_site
+from hvdrl.options import Options
+
+GRACE = 2.0
+"""How long a failed rank waits for the others to notice."""
+RECORDING = 9.0
+"""How much longer it waits, before it aborts the job, for rank 0 to record the failure."""
+
+_IDLE_CYCLE_MS = "250"
+_INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
+
+
+class World:
+    def __init__(self, place: Placement, options: Options) -> None:
+        self.place = place
+        self.before_exit: list[Callable[[], None]] = []
+        self._pid = os.getpid()
+        self._gpu = devices.device() != "cpu:0"
+        self._hvd = _import_horovod()
+        self._mpi = _import_mpi(place) if place.launcher == "mpi" else None
+        self._idle = False
+        self._start_horovod(options)
+        if self._hvd.size() != place.size:
+            raise SetupError(
+                f"The launcher started {place.size} processes, but Horovod sees {self._hvd.size()}. "
+                "Start the job with horovodrun or `hvdrl run`; under Slurm, use `srun --mpi=pmix`."
+            )
+        children.mark_as_rank()
+        self._horovod = HorovodTransport(self._hvd, "gradients")
+        control = self._channel("control")
+        self.watchdog = Watchdog(place, self._channel("watchdog"))
+        self.lockstep = Lockstep(place, control, self.watchdog)
+        self.seats = share(control, devices.own_seat())
+        self.transport = ""
+
+    def configure(self, options: Options) -> None:
+        devices.check_seats(self.seats, options.share_gpus)
+        if self._idle and not self._may_idle(options):
+            self._hvd.shutdown()  # The cycle time is read only at `init`.
+            self._start_horovod(options)
+        self.watchdog.warn_after, self.watchdog.timeout = options.warn_after, options.timeout
+        on_host = self._horovod if self._needs_horovod(options) else self.lockstep.control
+        # NCCL refuses two ranks on one GPU, so those ranks sum on the host.
+        shared = len({seat.gpu for seat in self.seats}) < len(self.seats)
+        on_gpu = ThroughHost(on_host) if shared or not self._hvd.nccl_built() else self._horovod
+        self.lockstep.route = lambda tensor: on_host if tensor.is_cpu else on_gpu
+        if self._gpu and on_gpu is self._horovod:
+            self.transport = "Horovod (NCCL)"
+        elif self._mpi is None:
+            self.transport = "Horovod (Gloo)"
+        else:
+            self.transport = "Horovod (MPI)" if on_host is self._horovod else "mpi4py"
+
+    def abort(self, failure: Failure) -> NoReturn:
+        """End every rank, wherever it is."""
+        self.watchdog.warn_of_abort(failure, RECORDING)
+        if self._mpi:
+            _flush_output()
+            self._mpi.COMM_WORLD.Abort(failure.exit_code)
+        exit_now(failure.exit_code)
+
+    def _channel(self, name: str) -> Transport:
+        return MpiTransport(self._mpi) if self._mpi else HorovodTransport(self._hvd, name)
+
+    def _needs_horovod(self, options: Options) -> bool:
+        return self._mpi is None or options.transport == "horovod" or options.compression != "none"
+
+    def _may_idle(self, options: Options) -> bool:
+        return not (self._gpu or self._needs_horovod(options) or "HOROVOD_CYCLE_TIME" in os.environ)
+
+    def _start_horovod(self, options: Options) -> None:
+        # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
+        defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
+        self._idle = self._may_idle(options) and not self._hvd.is_initialized()
+        if self._idle:
+            defaults["HOROVOD_CYCLE_TIME"] = _IDLE_CYCLE_MS  # Its polling would take a core from training.
+        with _environment_defaults(defaults):
+            self._hvd.init()
+        # `init` registered Horovod's shutdown, which has to come after ours.
+        atexit.unregister(self._leave)
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # A forked child must not shut down its parent's connection.
+        while self.before_exit:
+            self.before_exit.pop()()
+        error = uncaught_error()
+        failure = Failure.of(error) if error else Failure("it exited in the middle of a collective")
+        if self.lockstep.torn:
+            self.abort(failure)
+        if not self.watchdog.leave(GRACE if error else None):
+            self.watchdog.warn_of_abort(failure, RECORDING)
+            if not self.watchdog.leave(1.0):  # Rank 0 may only have been busy with its MLflow run.
+                self.abort(failure)
+
+
+_world: World | None = None
+_solo = Group()
+_alone = False
+
+
+def connect(options: Options | None = None) -> World | None:
+    """The connection, made if need be; None in a launch of one process."""
+    global _world
+    if _world is None and (place := placement()).size > 1:
+        options = options or Options.from_environment()
+        _world = World(place, options)
+    if _world and options:
+        _world.configure(options)
+    return _world
+
+
+def group() -> Group:
+    """The ranks that a collective called from here would involve."""
+    if _alone or placement().size == 1:
+        return _solo
+    if children.is_child():
+        raise UnsupportedError(
+            f"{call_site()}: a rank's child process is not part of the job, so it cannot exchange values "
+            "with other ranks. Return the value to the rank's own process and call hvdrl there."
+        )
+    world = connect()
+    return world.lockstep if world else _solo
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, collectives involve this rank only."""
+    global _alone
+    before, _alone = _alone, True
+    try:
+        yield
+    finally:
+        _alone = before
+
+
+def uncaught_error() -> BaseException | None:
+    """In an exit handler, the exception that is ending the script."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def exit_now(code: int) -> NoReturn:
+    _flush_output()
+    os._exit(code)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+
+
+def _import_horovod() -> ModuleType:
+    try:
+        import horovod.torch as hvd
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith("horovod")
+        cause = "is not installed" if missing else f"does not load with torch {torch.__version__} ({error})"
+        raise SetupError(f"Horovod {cause}. {_INSTALL}") from None
+    if not hasattr(hvd, "init"):
+        raise SetupError(f"Horovod was built without PyTorch support. {_INSTALL}")
+    return hvd
+
+
+def _import_mpi(place: Placement) -> ModuleType:
+    """mpi4py starts MPI, so that Horovod can be restarted without ending it."""
+    crowded = place.local_size > len(os.sched_getaffinity(0))
+    with _environment_defaults({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}):
+        from mpi4py import MPI
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")
+    return MPI
+
+
+@contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

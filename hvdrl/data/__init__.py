@@ -1,0 +1,1 @@
+"""Gives each rank its own data: shards, loaders and random streams."""

@@ -1,0 +1,185 @@
+"""Shards a `DataLoader` whose dataset is the same on every rank."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hvdrl.comm.group import Group
+from hvdrl.data.shards import require_enough
+from hvdrl.errors import warn
+from hvdrl.fingerprint import fingerprint
+from hvdrl.options import Options
+from hvdrl.plugins.patches import Patches
+
+_ENDLESS = 100_000_000  # A sampler this long is a stream, and its order is not worth sending.
+
+
+class Host(Protocol):
+    """What loaders need from the job."""
+
+    options: Options
+    samples: int
+
+    @property
+    def training(self) -> bool: ...
+    @property
+    def steps(self) -> int: ...
+    def local_batch(self, configured: int) -> int: ...
+    def note(self, topic: str, text: str) -> None: ...
+
+
+@dataclass
+class _Known:
+    shared: bool = True
+    """Whether all ranks hold the same dataset. Once they have not, it is never asked again."""
+    whole: bool = False
+    """Whether the latest pass was an evaluation, which every rank makes over all of it."""
+
+
+def deal_samples(order: list[Any], size: int, ranks: int, drop_last: bool) -> list[list[list[Any]]]:
+    """Each rank's batches. Step by step they make up one process's batches of `ranks * size`."""
+    steps = count_steps(len(order), size * ranks, drop_last)
+    dealt = []
+    for rank in range(ranks):
+        own = order[: steps * size * ranks][rank::ranks]
+        batches = [own[start : start + size] for start in range(0, len(own), size)]
+        if len(batches) < steps:  # Too few samples were left, and every rank must take as many steps.
+            batches.append([batches[-1].pop() if size > 1 else order[rank]])
+        dealt.append(batches)
+    return dealt
+
+
+def deal_batches(batches: list[Any], ranks: int) -> list[list[Any]]:
+    """For batches that must stay whole. The first ones are repeated to fill the last step."""
+    filled = batches + batches[: -len(batches) % ranks]
+    return [filled[rank::ranks] for rank in range(ranks)]
+
+
+def count_steps(samples: int, size: int, drop_last: bool) -> int:
+    return samples // size if drop_last else -(-samples // size)
+
+
+class Loaders:
+    def __init__(self, group: Group, host: Host, patches: Patches) -> None:
+        self._group = group
+        self._host = host
+        self._patches = patches
+        self._known = WeakIdKeyDictionary()
+        self._warned = False
+        patches.wrap(DataLoader, "__init__", self._on_build)
+        patches.wrap(DataLoader, "_index_sampler", self._index_sampler)
+
+    def length(self, loader: DataLoader[Any], sampler: Any) -> int:
+        known = self._known.get(loader, _Known())
+        if not self._may_shard(loader) or known.whole:
+            return len(sampler)
+        ranks = len(self._group.active) if known.shared else 1
+        if type(sampler) is not BatchSampler:
+            return count_steps(len(sampler), ranks, False)
+        size = self._host.local_batch(sampler.batch_size)
+        return count_steps(len(sampler.sampler), size * ranks, sampler.drop_last)  # type: ignore[arg-type]
+
+    def batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+        known = self._known.setdefault(loader, _Known())
+        if self._host.training:
+            known.whole = not torch.is_grad_enabled()
+        if not self._may_shard(loader):
+            yield from sampler
+            return
+        plain = type(sampler) is BatchSampler
+        size = self._host.local_batch(sampler.batch_size) if plain else 0
+        if not self._is_shared(loader):
+            yield from self._counted(
+                BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
+            )
+            return
+        group = self._group
+        order = group.broadcast(
+            "shard a DataLoader", list(sampler.sampler if plain else sampler) if group.leads else 0
+        )
+        ranks = len(group.active)
+        require_enough(len(order), ranks, "samples" if plain else "batches", "set shard=False")
+        dealt = deal_samples(order, size, ranks, sampler.drop_last) if plain else deal_batches(order, ranks)
+        self._host.note(
+            "shards",
+            f"a DataLoader's {len(order)} {'samples' if plain else 'batches'}, dealt to {ranks} ranks",
+        )
+        steps = self._host.steps
+        own = dealt[group.active.index(group.rank)]
+        yield from self._counted(own)
+        # Workers read ahead, so a short pass can end here before the script has seen its first batch.
+        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        if steps == self._host.steps and len(own) > ahead and not self._warned and group.leads:
+            self._warned = True
+            warn(
+                "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
+                "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
+            )
+
+    def _counted(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._host.samples += len(batch) if isinstance(batch, list) else 1
+            yield batch
+
+    def _may_shard(self, loader: DataLoader[Any]) -> bool:
+        return (
+            self._patches.active and self._host.training and torch.is_grad_enabled() and _is_divisible(loader)
+        )
+
+    def _is_shared(self, loader: DataLoader[Any]) -> bool:
+        """Asked at each pass, because a replay buffer starts out empty on all ranks and then differs."""
+        known = self._known.setdefault(loader, _Known())
+        known.shared = known.shared and self._host.options.shard
+        if known.shared:
+            subset = getattr(loader.sampler, "indices", None)
+            own = len(loader.sampler), fingerprint(loader.dataset), fingerprint(subset)  # type: ignore[arg-type]
+            known.shared = len(set(self._group.gather("shard a DataLoader", own).values())) == 1
+            if not known.shared:
+                self._host.note(
+                    "shards", "a DataLoader's dataset differs between ranks, so each uses all of its own"
+                )
+        return bool(known.shared)
+
+    def _on_build(self, original: Callable[..., None], loader: DataLoader[Any], /, *a: Any, **k: Any) -> None:
+        original(loader, *a, **k)
+        if isinstance(loader.dataset, IterableDataset):
+            self._host.note(
+                "shards", "an IterableDataset is not divided: give it hvdrl.shard() of its sources"
+            )
+        elif self._may_shard(loader):
+            self._is_shared(loader)  # Now, so that `len(loader)` is right before the first pass.
+
+    def _index_sampler(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+        sampler = original(loader)
+        return _IndexSampler(self, loader, sampler) if _is_divisible(loader) else sampler
+
+
+@dataclass
+class _IndexSampler:
+    loaders: Loaders
+    loader: DataLoader[Any]
+    sampler: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.loaders.batches(self.loader, self.sampler)
+
+    def __len__(self) -> int:
+        return self.loaders.length(self.loader, self.sampler)
+
+
+def _is_divisible(loader: DataLoader[Any]) -> bool:
+    """Not a stream, and not divided by the script already."""
+    samplers = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+    if isinstance(loader.dataset, IterableDataset) or any(
+        isinstance(s, DistributedSampler) for s in samplers
+    ):
+        return False
+    source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    try:
+        return isinstance(loader.dataset, Sized) and len(source) < _ENDLESS  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):
+        return False

@@ -1,0 +1,65 @@
+"""Checksums that are the same in every process, to tell whether ranks hold the same thing."""
+
+import os
+import zlib
+from collections.abc import Mapping, Sequence, Set
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_SAMPLE_BYTES = 1 << 20
+_SAMPLE_ITEMS = 2048
+_DEPTH = 6
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Of every bit of a tensor."""
+    dense = tensor.detach().to_dense().resolve_conj().cpu()
+    return zlib.crc32(dense.reshape(-1).contiguous().view(torch.uint8).numpy().data) if dense.numel() else 0
+
+
+def fingerprint(thing: Any, depth: int = _DEPTH) -> int:
+    """Of the data in any object, without calling its code. Large arrays and lists are sampled evenly."""
+    if thing is None or isinstance(thing, (str, bytes, int, float, complex, range, np.generic, os.PathLike)):
+        return _of_text(repr(thing))
+    if isinstance(thing, torch.Tensor):
+        part = (
+            thing[:: _stride(thing.numel() * thing.element_size())]
+            if thing.dim() and not thing.is_sparse
+            else thing
+        )
+        return _of_text(f"{thing.shape}{checksum(part)}")
+    if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
+        rows = thing[:: _stride(thing.nbytes)] if thing.ndim else thing
+        return zlib.crc32(rows.tobytes(), _of_text(repr(thing.shape)))
+    if depth == 0 or isinstance(thing, (type, ModuleType)):
+        return 0
+    if isinstance(thing, Mapping):
+        parts = sorted(fingerprint(item, depth - 1) for item in _sample(list(thing.items())))
+    elif isinstance(thing, Set):
+        parts = sorted(fingerprint(item, depth - 1) for item in thing)
+    elif isinstance(thing, (list, tuple, np.ndarray)) or type(thing).__name__ == "deque":
+        parts = [len(thing), *(fingerprint(item, depth - 1) for item in _sample(list(thing)))]
+    else:
+        parts = [fingerprint(value, depth - 1) for value in _attributes(thing)]
+    return _of_text(repr(parts))
+
+
+def _attributes(thing: object) -> list[Any]:
+    slots = getattr(type(thing), "__slots__", ())
+    values = [getattr(thing, name, None) for name in slots if not name.startswith("__")]
+    return [*values, *getattr(thing, "__dict__", {}).values()]
+
+
+def _sample(items: Sequence[Any]) -> Sequence[Any]:
+    return items[:: -(-len(items) // _SAMPLE_ITEMS) or 1]
+
+
+def _stride(size: int) -> int:
+    return -(-size // _SAMPLE_BYTES) or 1
+
+
+def _of_text(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))

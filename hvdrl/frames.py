@@ -1,0 +1,25 @@
+"""Finds the user's code on the call stack, for messages and for discovery."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_PLUMBING = frozenset({"hvdrl", "torch", "contextlib", "copy", "functools", "runpy", "click", "importlib"})
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The calling frames, innermost first, without those of hvdrl, torch and their helpers."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
+            yield frame
+        frame = frame.f_back
+
+
+def call_site(short: bool = False) -> str:
+    """`file:line` of the user's innermost frame. The short form is the same on every host."""
+    for frame in user_frames():
+        name = frame.f_code.co_filename
+        return f"{os.path.basename(name) if short else name}:{frame.f_lineno}"
+    return "the end of the script"

@@ -1,0 +1,1 @@
+"""`hvdrl run`: starts the ranks, and runs an unedited script in each."""

@@ -1,0 +1,1 @@
+"""Adapters, their registry, and the reversible patches through which hvdrl acts."""

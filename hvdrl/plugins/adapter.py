@@ -1,0 +1,46 @@
+"""The base class of adapters."""
+
+from importlib import metadata
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from packaging.requirements import Requirement
+
+from hvdrl.errors import SetupError
+from hvdrl.plugins.patches import Patches
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Adapter:
+    """Teaches hvdrl one library: what its agents hold, and which of its decisions must agree.
+
+    Register a subclass in the entry-point group `hvdrl.adapters`, under the library's import name.
+    Each job makes one instance, once that library has been imported.
+    """
+
+    requires: ClassVar[str] = ""
+    """The supported versions, as a requirement such as `"myrl>=2.1,<3"`."""
+
+    def install(self, patches: Patches) -> None:
+        """Patch the library. The job undoes the patches when it ends."""
+
+    def modules(self, agent: Any) -> "list[torch.nn.Module]":
+        """Modules of one of the library's agents that a walk over its attributes would miss."""
+        return []
+
+    def optimizers(self, agent: Any) -> "list[torch.optim.Optimizer]":
+        """Likewise, its optimizers."""
+        return []
+
+    def check_version(self, library: ModuleType) -> None:
+        if not self.requires:
+            return
+        requirement = Requirement(self.requires)
+        found = getattr(library, "__version__", None) or metadata.version(requirement.name)
+        if not requirement.specifier.contains(found, prereleases=True):
+            raise SetupError(
+                f"hvdrl supports {self.requires}, and {requirement.name} {found} is installed. "
+                f"Run: pip install '{self.requires}'"
+            )

@@ -1,0 +1,111 @@
+"""Changes to other libraries that can all be undone."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+from hvdrl.errors import SetupError
+from hvdrl.plugins.imports import Callback, ImportWatch
+
+Wrapper = Callable[..., Any]
+_ABSENT = object()
+
+
+class Patches:
+    """A stack of patches, undone in reverse.
+
+    A wrapper is called as `wrapper(original, *args, **kwargs)`. While the stack is paused, and once it
+    is undone, a reference that someone kept to a patched function leads straight to the original.
+    """
+
+    def __init__(self) -> None:
+        self.active = True
+        self._undo = ExitStack()
+
+    def wrap(self, owner: Any, name: str, wrapper: Wrapper) -> None:
+        """Wrap a class's method or property, or a module's function."""
+        found = _find(owner, name)
+        if isinstance(found, property):
+            self.replace(owner, name, found.getter(self.wrapped(found.__get__, wrapper)))
+        elif isinstance(found, (staticmethod, classmethod)):
+            self.replace(owner, name, type(found)(self.wrapped(found.__func__, wrapper)))
+        else:
+            self.replace(owner, name, self.wrapped(found, wrapper))
+
+    def wrap_everywhere(self, module: ModuleType, name: str, wrapper: Wrapper) -> None:
+        """Wrap a function in its own module and in every module that imported it by name."""
+        original = _find(module, name)
+        patched = self.wrapped(original, wrapper)
+        _rebind(original, patched)
+        self.on_undo(lambda: _rebind(patched, original))
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute. If other code replaces it in turn, undoing leaves that code's value."""
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        def restore() -> None:
+            if vars(owner).get(name) is not value:
+                return
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        self.on_undo(restore)
+
+    def when_imported(self, name: str, callback: Callback) -> None:
+        """Call back with the module: now if it is loaded, or else once something imports it."""
+        if sys.modules.get(name) is not None:
+            callback(sys.modules[name])
+            return
+        watch = ImportWatch(name, callback)
+        sys.meta_path.insert(0, watch)
+        self.on_undo(lambda: sys.meta_path.remove(watch))
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undo.callback(callback)
+
+    def wrapped(self, original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            if self.active:
+                return wrapper(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return patched
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = before
+
+    def undo(self) -> None:
+        self.active = False
+        self._undo.close()
+
+
+def _find(owner: Any, name: str) -> Any:
+    found = inspect.getattr_static(owner, name, _ABSENT)
+    if found is _ABSENT:
+        raise SetupError(
+            f"hvdrl needs {owner.__name__}.{name}, which this version of the library lacks. "
+            "Install a version that hvdrl supports, or a newer hvdrl."
+        )
+    return found
+
+
+def _rebind(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not `vars(module)`: that would make a lazy module load itself.
+            names = object.__getattribute__(module, "__dict__")
+            for name in [name for name, value in list(names.items()) if value is old]:
+                names[name] = new

@@ -1,0 +1,1 @@
+"""One voice: the MLflow run, the start summary, and silence on the other ranks."""

@@ -1,0 +1,192 @@
+"""The job's MLflow run, as the training code sees it. No call waits for the tracking store."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvdrl.errors import warn
+from hvdrl.report.names import Keys, as_number, flatten, without_credentials
+from hvdrl.report.spool import Spool
+
+DEFAULT_URI = "sqlite:///mlflow.db"
+WRITER = "hvdrl.report.writer"
+# Without the working directory on its path, where a user's `random.py` could shadow a library.
+_START_WRITER = f"import os, sys; del sys.path[0]; from {WRITER} import main; os._exit(main(*sys.argv[1:]))"
+
+
+class Destination(NamedTuple):
+    uri: str
+    run_id: str | None
+    experiment_id: str | None
+    experiment_name: str | None
+
+    @classmethod
+    def from_environment(cls) -> "Destination":
+        names = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME")
+        return cls(os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI, *(os.environ.get(n) for n in names))
+
+
+class Run:
+    """The run of a rank that records nothing."""
+
+    def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
+        """Numbers become metrics, and text becomes params. Without a step, each name counts its own."""
+
+    def params(self, values: Mapping[Any, Any]) -> None: ...
+
+    def artifact(self, name: str, save: Callable[[str], object]) -> None:
+        """Call `save` with a path, and store the file under that name."""
+
+    def describe(self) -> str:
+        return "off"
+
+    def end(self, status: str, reason: str = "", seconds: float | None = None) -> None:
+        """Wait at most that long for everything to be written. Only the first status counts."""
+
+
+class SpooledRun(Run):
+    """It opens at the first record, by when the script has chosen its tracking server and experiment."""
+
+    def __init__(self, params: Callable[[], Mapping[str, Any]]) -> None:
+        self.destination: Callable[[], Destination] = Destination.from_environment
+        self.name = f"{Path(sys.argv[0] or 'python').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
+        self._job_params = params
+        self._folder = os.getcwd()
+        self._began = _now()
+        self._spool: Spool | None = None
+        self._writer: subprocess.Popen[bytes] | None = None
+        self._target: Destination | None = None
+        self._metric_keys, self._param_keys = Keys(), Keys()
+        self._steps: Counter[str] = Counter()
+        self._params: dict[str, str] = {}
+        self._warned: set[str] = set()
+        self._lock = threading.RLock()
+        self._ended = False
+
+    @property
+    def opened(self) -> bool:
+        return self._spool is not None
+
+    def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
+        for name, value in flatten(values, "/"):
+            if isinstance(value, str):
+                self.params({name: value})
+            elif (number := as_number(value)) is None:
+                self._warn_once(
+                    name, f"The metric {name!r} is not one number, and is not logged. Log its mean."
+                )
+            else:
+                at = self._steps[name] if step is None else int(step)
+                self._steps[name] = at + 1
+                self._append("metric", key=self._metric_keys(name), value=number, step=at, time=_now())
+
+    def params(self, values: Mapping[Any, Any]) -> None:
+        for name, value in flatten(values, "."):
+            text = without_credentials(str(value)).encode(errors="replace").decode()
+            if name not in self._params:
+                self._params[name] = text
+                self._append("param", key=self._param_keys(name), value=text)
+            elif self._params[name] != text:
+                self._warn_once(name, f"MLflow takes each param once, so {name!r} keeps its first value.")
+
+    def artifact(self, name: str, save: Callable[[str], object]) -> None:
+        if not self._ended:
+            folder = self._open().folder
+            path = Path(tempfile.mkdtemp(dir=folder), name)
+            save(str(path))
+            self._append("artifact", path=str(path.relative_to(folder)))
+
+    def describe(self) -> str:
+        self._open()
+        assert self._target is not None
+        uri = f"{self._folder}/mlflow.db" if self._target.uri == DEFAULT_URI else self._target.uri
+        return f"run {self._target.run_id or self.name} in {without_credentials(uri)}"
+
+    def follow(self) -> None:
+        """The script has opened a run of its own, which is the job's run from now on."""
+        if self._spool is None:
+            self._open()
+        elif not self._ended:
+            self._aim(self._spool)
+
+    def wait_for_store(self) -> None:
+        """Two processes that create one SQLite store at once corrupt it, so the script goes second."""
+        spool, writer = self._spool, self._writer
+        if spool and writer and self._target and self._target.uri.startswith("sqlite"):
+            while writer.poll() is None and not spool.progress.exists() and not spool.problem.exists():
+                time.sleep(0.05)
+
+    def end(self, status: str, reason: str = "", seconds: float | None = None) -> None:
+        with self._lock:
+            first = not self._ended
+            self._append("end", status=status, reason=without_credentials(reason), time=_now())
+            self._ended = True
+        assert self._writer is not None and self._spool is not None
+        try:
+            failed = self._writer.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return  # It goes on by itself.
+        if failed and first:
+            resend = shlex.join([sys.executable, "-m", WRITER, str(self._spool.folder)])
+            warn(
+                f"The MLflow run is incomplete ({self._problem()}). To send the rest, run in {self._folder}: {resend}"
+            )
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        if self._ended:
+            return
+        spool = self._open()
+        spool.append(kind, **fields)
+        if kind != "end" and "" not in self._warned and spool.problem.exists():
+            self._warn_once(
+                "", f"MLflow cannot be written to ({self._problem()}). Records wait in {spool.folder}."
+            )
+
+    def _open(self) -> Spool:
+        with self._lock:
+            if self._spool is None:
+                self._spool = Spool(Path(tempfile.mkdtemp(prefix="hvdrl-run-")))
+                self._aim(self._spool)
+                self.params(self._job_params())
+                with (self._spool.folder / "writer.log").open("wb") as log:
+                    self._writer = subprocess.Popen(
+                        [sys.executable, "-c", _START_WRITER, str(self._spool.folder), str(os.getpid())],
+                        cwd=self._folder,
+                        env={**os.environ, "OMP_NUM_THREADS": "1"},
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                    )
+            return self._spool
+
+    def _aim(self, spool: Spool) -> None:
+        self._target = self.destination()
+        tags = {"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL"}
+        spool.append("open", **self._target._asdict(), name=self.name, tags=tags, time=self._began)
+
+    def _problem(self) -> str:
+        assert self._spool is not None
+        path = self._spool.problem
+        return (
+            path.read_text(encoding="utf-8")[:400]
+            if path.exists()
+            else f"see {self._spool.folder}/writer.log"
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+
+def _now() -> int:
+    return int(time.time() * 1000)

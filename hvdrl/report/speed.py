@@ -1,0 +1,51 @@
+"""Throughput, and where the time went, as metrics of the run."""
+
+from time import perf_counter
+from typing import NamedTuple
+
+from hvdrl.comm.group import Group
+from hvdrl.report.run import Run
+
+
+class Totals(NamedTuple):
+    clock: float
+    samples: int
+    waiting: float
+    communicating: float
+
+
+class Speed:
+    def __init__(self, group: Group, run: Run) -> None:
+        self._group = group
+        self._run = run
+        self._last = self._totals(0)
+        self._seen = 0
+        self._step = 0
+
+    def start(self, samples: int) -> None:
+        """Set-up is not training, so the clock starts at the first step."""
+        self._last = self._totals(samples)._replace(samples=0)
+
+    def report(self, step: int, samples: int) -> None:
+        """A collective. The figures cover the time since the last report."""
+        if step == self._step:
+            return
+        now = self._totals(samples)
+        own = Totals(*(a - b for a, b in zip(now, self._last, strict=True)))  # type: ignore[arg-type]
+        self._last, self._step = now, step
+        ranks = self._group.gather("report the speed", own)
+        new = sum(totals.samples for totals in ranks.values())
+        self._seen += new
+        seconds = sum(totals.clock for totals in ranks.values())
+        figures: dict[str, float] = {
+            "communication_share": sum(totals.communicating for totals in ranks.values()) / seconds,
+            "waiting_share": sum(totals.waiting for totals in ranks.values()) / seconds,
+            # The others wait for it, so it waits least.
+            "slowest_rank": min(ranks, key=lambda rank: ranks[rank].waiting),
+        }
+        if new:
+            figures |= {"samples_seen": self._seen, "samples_per_second": new / own.clock}
+        self._run.metrics({"hvdrl": figures}, step)
+
+    def _totals(self, samples: int) -> Totals:
+        return Totals(perf_counter(), samples, self._group.seconds_waiting, self._group.seconds_summing)

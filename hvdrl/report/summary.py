@@ -1,0 +1,27 @@
+"""The few lines that rank 0 prints when training starts."""
+
+import sys
+
+
+class Summary:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._lines: dict[tuple[str, str], None] = {}
+        self._shown = False
+
+    def note(self, topic: str, text: str) -> None:
+        """Add a line. One that comes after the summary is printed at once; none is printed twice."""
+        if (topic, text) not in self._lines:
+            self._lines[topic, text] = None
+            if self._shown:
+                self._print([(topic, text)])
+
+    def show(self, first: dict[str, str], last: dict[str, str]) -> None:
+        self._shown = True
+        self._print([*first.items(), *self._lines, *last.items()])
+
+    def _print(self, lines: list[tuple[str, str]]) -> None:
+        if self._speaks:
+            text = "".join(f"hvdrl | {topic:<11} {text}\n" for topic, text in lines)
+            # A progress bar may have started its line.
+            print(f"\n{text}" if "tqdm" in sys.modules else text, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,165 @@
+"""The process that writes a spool to MLflow: `python -m hvdrl.report.writer FOLDER`.
+
+It is a process, not a thread, so that MLflow touches neither the script's random streams nor its GIL,
+and so that a run whose rank 0 was killed can still be marked KILLED.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from dataclasses import asdict, dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from hvdrl.report.names import MAX_PARAM, without_credentials
+from hvdrl.report.spool import Record, Spool, write_atomically
+
+_METRICS_PER_BATCH = 1000
+_PARAMS_PER_BATCH = 100
+
+
+@dataclass
+class Progress:
+    uri: str = ""
+    run_id: str = ""
+    ours: bool = False
+    """Whether hvdrl made the run, and not the script."""
+    offset: int = 0
+    replay_until: int = 0
+    ended: bool = False
+
+
+class Writer:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        saved = json.loads(spool.progress.read_text()) if spool.progress.exists() else {}
+        self.progress = Progress(**saved)
+
+    @property
+    def _client(self) -> Any:
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.progress.uri)
+
+    def drain(self) -> None:
+        """Write what has been spooled. After an error, the next call goes on from the same record."""
+        while pending := list(islice(self._spool.read(self.progress.offset), _METRICS_PER_BATCH)):
+            for kind, run in groupby(pending, key=lambda pair: pair[0]["kind"]):
+                pairs = list(run)
+                steps = [pairs] if kind in ("metric", "param") else [[pair] for pair in pairs]
+                if not all(self._write(kind, [record for record, _ in step], step[-1][1]) for step in steps):
+                    break
+
+    def _write(self, kind: str, records: list[Record], offset: int) -> bool:
+        """Returns False if reading must start again."""
+        progress = self.progress
+        rewind = False
+        if kind == "metric":
+            self._metrics(records)
+        elif kind == "param":
+            self._params(records)
+        elif kind == "artifact":
+            self._client.log_artifact(progress.run_id, str(self._spool.folder / records[0]["path"]))
+        elif kind == "end":
+            self._end(records[0])
+        elif offset > progress.replay_until:
+            rewind = self._open(records[0], offset)
+        progress.offset = 0 if rewind else offset
+        write_atomically(self._spool.progress, json.dumps(asdict(progress)))
+        return not rewind
+
+    def _open(self, record: Record, offset: int) -> bool:
+        progress = self.progress
+        # The script has opened a run after hvdrl did. The job moves there, with all that it has logged.
+        moving = progress.ours
+        if moving:
+            self._client.set_terminated(progress.run_id)
+            self._client.delete_run(progress.run_id)
+            progress.replay_until = offset
+        progress.uri, progress.ours = record["uri"], False
+        progress.run_id = record["run_id"] or self._create(record)
+        progress.ours = not record["run_id"]
+        return moving
+
+    def _create(self, record: Record) -> str:
+        client = self._client
+        experiment = record["experiment_id"] or "0"
+        if name := record["experiment_name"]:
+            found = client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else client.create_experiment(name)
+        return str(client.create_run(experiment, record["time"], record["tags"], record["name"]).info.run_id)
+
+    def _metrics(self, records: list[Record]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(r["key"], r["value"], r["time"], r["step"]) for r in records]
+        self._client.log_batch(self.progress.run_id, metrics=metrics)
+
+    def _params(self, records: list[Record]) -> None:
+        from mlflow.entities import Param
+
+        client, run_id = self._client, self.progress.run_id
+        written = client.get_run(run_id).data.params  # MLflow takes each key once.
+        new = [(r["key"], r["value"]) for r in records if r["key"] not in written]
+        for key, value in new:
+            if len(value) > MAX_PARAM:
+                client.log_text(run_id, value, f"params/{key.replace('/', '_')[:200]}.txt")
+        for start in range(0, len(new), _PARAMS_PER_BATCH):
+            batch = new[start : start + _PARAMS_PER_BATCH]
+            client.log_batch(run_id, params=[Param(key, value[:MAX_PARAM]) for key, value in batch])
+
+    def _end(self, record: Record) -> None:
+        progress = self.progress
+        if progress.ours or record["status"] != "FINISHED":  # The script ends a run of its own.
+            self._client.set_terminated(progress.run_id, record["status"], record["time"])
+        if record["reason"]:
+            self._client.log_text(progress.run_id, record["reason"], "failure.txt")
+        progress.ended = True
+
+
+def main(folder: str, rank_pid: str = "") -> int:
+    """Follow the spool for as long as the rank lives. Without a rank, write what is there."""
+    if rank_pid:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+    # A dead server is asked again from the loop below, and must not hold up the end of the job.
+    for name, value in [
+        ("HTTP_REQUEST_MAX_RETRIES", "1"),
+        ("HTTP_REQUEST_TIMEOUT", "20"),
+        ("DISABLE_TELEMETRY", "true"),
+    ]:
+        os.environ.setdefault(f"MLFLOW_{name}", value)
+    spool = Spool(Path(folder))
+    writer = Writer(spool)
+    closed, seen, retry_at = False, 0, 0.0
+    while True:
+        orphaned = str(os.getppid()) != rank_pid
+        for record, seen in spool.read(seen):  # noqa: B007, B020
+            closed = closed or record["kind"] == "end"
+        if orphaned and not closed:
+            spool.append("end", status="KILLED", reason="", time=int(time.time() * 1000))
+            closed = True
+        if closed or time.monotonic() >= retry_at:
+            try:
+                writer.drain()
+            except Exception as error:
+                problem = without_credentials(f"{type(error).__name__}: {error}")
+                write_atomically(spool.problem, problem)
+                if closed:
+                    print(problem, file=sys.stderr)
+                    return 1
+                retry_at = time.monotonic() + 15
+            else:
+                retry_at = time.monotonic() + 2  # Fewer, larger batches take less CPU from training.
+        if writer.progress.ended:
+            shutil.rmtree(spool.folder)
+            return 0
+        time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

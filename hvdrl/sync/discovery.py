@@ -1,0 +1,94 @@
+"""Notices modules as they are made, and labels them so that ranks can match them."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hvdrl.comm.group import Group
+from hvdrl.frames import call_site
+from hvdrl.plugins.patches import Patches
+
+_RANDOM_INITIALISERS = (
+    "uniform_ normal_ trunc_normal_ xavier_uniform_ xavier_normal_ "
+    "kaiming_uniform_ kaiming_normal_ orthogonal_ sparse_"
+)
+
+
+class Discovery:
+    def __init__(self, patches: Patches) -> None:
+        self._made: list[tuple[str, weakref.ref[Module]]] = []
+        self._per_site: Counter[str] = Counter()
+        self._initialised: set[int] = set()
+        patches.wrap(Module, "__init__", self._note_module)
+        patches.wrap(Module, "__setstate__", self._note_module)  # `deepcopy` and unpickling skip `__init__`.
+        for name in _RANDOM_INITIALISERS.split():
+            patches.wrap(torch.nn.init, name, self._note_initialiser)
+
+    def has_news(self) -> bool:
+        """Whether this rank has made or initialised tensors since `take`."""
+        if self._made and not self._roots():
+            self._made.clear()  # Only the likes of `nn.MSELoss()`, which many loops make at each step.
+            self._per_site.clear()
+        return bool(self._made or self._initialised)
+
+    def take(self, group: Group, what: str) -> dict[str, Module]:
+        """The new outermost modules that every rank has made. The rest are a rank's own business."""
+        own = self._roots()
+        self._made.clear()
+        self._per_site.clear()
+        ranks = group.gather(what, {label: type(module).__name__ for label, module in own.items()}).values()
+        leader = next(iter(ranks))
+        shared = [label for label in leader if all(label in labels for labels in ranks)]
+        found = {label: own.pop(label) for label in shared}
+        # Ranks may have made the same networks on different lines.
+        rest = [{label: kind for label, kind in labels.items() if label not in found} for labels in ranks]
+        if all(list(labels.values()) == list(rest[0].values()) for labels in rest):
+            found.update(zip(rest[0], own.values(), strict=True))
+        return found
+
+    def take_initialised(self) -> Callable[[Tensor], bool]:
+        """Tells whether `torch.nn.init` has filled a tensor with random numbers since the last call."""
+        storages, self._initialised = self._initialised, set()
+        return lambda tensor: _storage(tensor) in storages
+
+    def _roots(self) -> dict[str, Module]:
+        alive = {label: module for label, ref in self._made if (module := ref()) is not None}
+        alive = {label: module for label, module in alive.items() if "_modules" in vars(module)}
+        inner = {id(child) for module in alive.values() for child in module.children()}
+        return {
+            label: module
+            for label, module in alive.items()
+            if id(module) not in inner and _has_tensors(module)
+        }
+
+    def _note_module(
+        self, original: Callable[..., None], module: Module, /, *args: Any, **kwargs: Any
+    ) -> None:
+        original(module, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            site = f"{type(module).__name__} from {call_site(short=True)}"
+            self._per_site[site] += 1
+            self._made.append((f"{site} #{self._per_site[site]}", weakref.ref(module)))
+
+    def _note_initialiser(self, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        tensor = original(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._initialised.add(_storage(tensor))
+        return tensor
+
+
+def _has_tensors(module: Module) -> bool:
+    loose = (
+        value for child in module.modules() for value in vars(child).values() if isinstance(value, Tensor)
+    )
+    return next(chain(module.parameters(), module.buffers(), loose), None) is not None
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size() if not tensor.is_sparse else 0

@@ -1,0 +1,204 @@
+"""The job's model: everything that must be the same on all ranks, and the check that it is."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hvdrl.comm.group import Group
+from hvdrl.errors import warn
+from hvdrl.sync import copies, normalisers
+from hvdrl.sync.discovery import Discovery
+from hvdrl.sync.walk import stack_roots, walk
+
+_DRIFT = (
+    "Something other than a distributed optimizer changed them, using a rank's own data or random numbers. "
+    "Make that change inside `with hvdrl.same_random():`, compute it from hvdrl.mean(), or follow it with "
+    "hvdrl.broadcast()."
+)
+
+
+class Replicas:
+    """Holds its members weakly, under keys that all ranks share.
+
+    Ranks free objects at different times, so only keys that every rank still has are compared.
+    """
+
+    def __init__(self, group: Group, discovery: Discovery | None) -> None:
+        self._group = group
+        self._discovery = discovery
+        self._members: dict[str, Callable[[], Any]] = {}
+        self._normalisers: dict[str, tuple[Callable[[], Any], normalisers.Moments | None]] = {}
+        self._rounds = 0
+        self._names = WeakIdKeyDictionary()
+
+    def admit(self, what: str, things: Mapping[str, Any], strict: bool = True) -> list[str]:
+        """Give all ranks the leader's copy of these things, and of the modules made since the last call.
+
+        Returns the names of parameters that had to be sent. Unless `strict`, ranks need not all have
+        the things. What is a member already is not sent again, since that would hide a drift.
+        """
+        found = self._discovery.take(self._group, what) if self._discovery else {}
+        self._rounds += 1
+        self.learn_names({**found, **things}, better=False)
+        known = {id(piece) for piece in self._pieces().values()}
+        members = {id(ref()) for ref in self._members.values()}
+        # Optimizers first: their parameters are matched by position, whatever holds them.
+        labelled = sorted({**found, **things}.items(), key=lambda item: not isinstance(item[1], Optimizer))
+        new = {}
+        for label, thing in labelled:
+            if isinstance(thing, Optimizer) or id(thing) not in members:
+                new[f"{self._rounds}:{label}"] = thing
+            if id(thing) not in members and isinstance(thing, (Module, Optimizer, Tensor)):
+                self._members[f"{self._rounds}:{label}"] = weakref.ref(thing)
+                members.add(id(thing))
+        pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
+        pieces = {key: piece for key, piece in copies.unique(pairs).items() if id(piece) not in known}
+        pieces = {key: piece for key, piece in pieces.items() if isinstance(piece, (Tensor, Optimizer))}
+        difference = copies.compare(self._group, what, pieces, self.names() if pieces else {})
+        named = tuple(f"{self._rounds}:{label}" for label in things) if strict else ()
+        wrong = [key for key in difference.shapes if isinstance(pieces[key], (Parameter, Optimizer))]
+        wrong += [
+            key for key in difference.lonely + difference.shapes if key.startswith(named) and key not in wrong
+        ]
+        if wrong:
+            self._explain(pieces, what, wrong)
+        copies.make_equal(self._group, pieces, difference)
+        self._resend_initialised(pieces)
+        self.track_normalisers(things)
+        sent = [
+            key for key in difference.values if isinstance(pieces[key], Tensor) and pieces[key].requires_grad
+        ]
+        return [difference.name(key) for key in sent]
+
+    def track_normalisers(self, things: Mapping[str, Any]) -> None:
+        known = {id(ref()) for ref, _ in self._normalisers.values()}
+        new = {
+            f"{self._rounds}:{path}": thing
+            for path, thing in things.items()
+            if normalisers.is_normaliser(thing) and id(thing) not in known
+        }
+        ranks = self._group.gather(
+            "compare normalisers", {key: normalisers.read(n) for key, n in new.items()}
+        )
+        for key, thing in new.items():
+            if all(key in found for found in ranks.values()):
+                own = ranks[self._group.rank][key]
+                agreed = all(own.equals(found[key]) for found in ranks.values())
+                self._normalisers[key] = _reference(thing), own if agreed else None
+
+    def merge_normalisers(self) -> None:
+        alive = {key: thing for key, (ref, _) in self._normalisers.items() if (thing := ref()) is not None}
+        ranks = self._group.gather(
+            "merge normalisers", {key: normalisers.read(n) for key, n in alive.items()}
+        )
+        for key, thing in alive.items():
+            if all(key in found for found in ranks.values()):
+                ref, base = self._normalisers[key]
+                normalisers.write(thing, normalisers.merge(base, (found[key] for found in ranks.values())))
+                self._normalisers[key] = ref, normalisers.read(thing)
+
+    def rebase_normalisers(self, things: Mapping[str, Any]) -> None:
+        """These have just been overwritten with the leader's."""
+        ids = set(map(id, things.values()))
+        for key, (ref, _) in self._normalisers.items():
+            if id(ref()) in ids:
+                self._normalisers[key] = ref, normalisers.read(ref())
+
+    def check(self, when: str) -> None:
+        """Raise if trained parameters or optimizer state differ. Make everything else equal."""
+        self.merge_normalisers()
+        pieces = self._pieces()
+        difference = copies.compare(self._group, "compare the models", pieces, {})
+        trained = {
+            id(p) for o in pieces.values() if isinstance(o, Optimizer) for p in (o, *copies.parameters(o))
+        }
+        # Whether it is trained is the leader's word: an optimizer may be gone on one rank only.
+        own = [key for key in difference.values + difference.shapes if id(pieces[key]) in trained]
+        drifted = (
+            self._group.broadcast("compare the models", own) if difference.values + difference.shapes else []
+        )
+        if drifted:
+            named = copies.compare(self._group, "name the differences", pieces, self.names(deep=True))
+            named.require_same_values(drifted, f"This was found {when}. {_DRIFT}")
+        copies.send(self._group, pieces, difference.values)
+
+    def take_leaders(self) -> None:
+        """Replace everything by the leader's, after ranks took different numbers of steps."""
+        self.merge_normalisers()
+        pieces = self._pieces()
+        copies.make_equal(self._group, pieces, copies.compare(self._group, "take rank 0's model", pieces, {}))
+
+    def learn_names(self, things: Mapping[str, Any], better: bool) -> None:
+        """Name each piece after what holds it. A module's name for a parameter beats an optimizer's."""
+        seen = set()
+        for label, thing in sorted(things.items(), key=lambda item: not isinstance(item[1], Module)):
+            for path, piece in copies.pieces(label, thing, attributes=True):
+                weak = isinstance(thing, Optimizer) or not better
+                if (
+                    not isinstance(piece, (Tensor, Optimizer))
+                    or id(piece) in seen
+                    or (weak and piece in self._names)
+                ):
+                    continue
+                if not isinstance(thing, Optimizer):
+                    seen.add(id(piece))
+                inside = path.removeprefix(f"{label}.")
+                self._names[piece] = path if better or " from " not in label else f"{inside} of the {label}"
+
+    def names(self, deep: bool = False) -> dict[int, str]:
+        """By `id`. `deep` first looks for the names that the user's variables give."""
+        if deep:
+            self.learn_names(walk(stack_roots()), better=True)
+        return {id(piece): name for piece, name in self._names.items()}
+
+    def name(self, tensor: Tensor | None) -> str:
+        return self.names(deep=True).get(id(tensor), "a tensor")
+
+    def _alive(self) -> Iterator[tuple[str, Any]]:
+        for key, ref in list(self._members.items()):
+            if (thing := ref()) is None:
+                del self._members[key]
+            else:
+                yield key, thing
+
+    def _pieces(self) -> dict[str, Any]:
+        """Optimizers come first: a parameter's key must not depend on whether its module is still alive."""
+        members = sorted(self._alive(), key=lambda member: not isinstance(member[1], Optimizer))
+        return copies.unique(pair for key, thing in members for pair in copies.pieces(key, thing))
+
+    def _explain(self, pieces: Mapping[str, Any], what: str, keys: list[str]) -> None:
+        copies.compare(self._group, what, pieces, self.names(deep=True)).require_same_shapes(keys)
+
+    def _resend_initialised(self, just_sent: Mapping[str, Any]) -> None:
+        """Send members that every rank has filled with its own random numbers, such as a reset layer."""
+        if self._discovery is None:
+            return
+        initialised = self._discovery.take_initialised()
+        fresh = set(map(id, just_sent.values()))
+        pieces = {
+            key: piece
+            for key, piece in self._pieces().items()
+            if isinstance(piece, Tensor) and id(piece) not in fresh and initialised(piece)
+        }
+        difference = copies.compare(
+            self._group, "compare reset layers", pieces, self.names() if pieces else {}
+        )
+        copies.send(self._group, pieces, difference.values)
+        if difference.values and self._group.leads:
+            warn(
+                f"{difference.name(difference.values[0])} was initialised after its optimizer was built, from "
+                "each rank's own random numbers. All ranks now have rank 0's values, but may have computed one "
+                "gradient without them. To avoid that, initialise inside `with hvdrl.same_random():`."
+            )
+
+
+def _reference(thing: object) -> Callable[[], Any]:
+    try:
+        return weakref.ref(thing)
+    except TypeError:
+        return lambda: thing

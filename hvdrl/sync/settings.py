@@ -1,0 +1,59 @@
+"""An optimizer's hyperparameters: learning rates, betas and whatever else its groups hold."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hvdrl.comm.group import Group
+
+Settings = list[dict[str, Any]]
+_PLAIN = (float, int, bool, type(None), str)
+
+
+def read(optimizer: Optimizer) -> Settings:
+    """Numbers and text only. A tensor on a GPU is left out, since reading it would stall the step."""
+    return [
+        {
+            name: value if type(value) in _PLAIN else _plain(value)
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def write(optimizer: Optimizer, settings: Settings) -> None:
+    for group, own, wanted in zip(optimizer.param_groups, read(optimizer), settings, strict=True):
+        for name, value in wanted.items():
+            if value is ... or own.get(name, ...) == value:
+                continue
+            if isinstance(group.get(name), torch.Tensor):
+                group[name].fill_(value)
+            else:
+                group[name] = value
+
+
+def digest(settings: Settings) -> int:
+    return zlib.crc32(repr(settings).encode())
+
+
+def adopt_leaders(group: Group, optimizer: Optimizer) -> list[str]:
+    """Give every rank the leader's settings. Returns those that differed, as `name (values)`."""
+    ranks = list(group.gather("agree on learning rates", read(optimizer)).values())
+    write(optimizer, ranks[0])
+    return [
+        f"{name} ({', '.join(str(other.get(name)) for other in groups)})"
+        for groups in zip(*ranks, strict=True)
+        for name, value in groups[0].items()
+        if any(repr(other.get(name)) != repr(value) for other in groups)
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        items = [item if type(item) in _PLAIN else _plain(item) for item in value]
+        return ... if ... in items else tuple(items) if isinstance(value, tuple) else items
+    on_host = value.is_cpu if isinstance(value, torch.Tensor) else hasattr(value, "item")
+    return value.item() if on_host and value.ndim <= 1 and sum(value.shape) <= 1 else ...
