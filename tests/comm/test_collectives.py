@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+import torch
+
+import hvdrl
+from tests.support.models import mlp, of_rank
+
+pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
+
+
+def test_identity():
+    assert hvdrl.gather((hvdrl.rank(), hvdrl.local_rank(), hvdrl.is_main())) == [(0, 0, True), (1, 1, False)]
+    assert hvdrl.size() == 2
+    assert torch.zeros(1, device=hvdrl.device()).is_cuda == torch.cuda.is_available()
+
+
+def test_sum_and_mean_keep_the_form():
+    assert hvdrl.sum(of_rank(2**60, 1)) == 2**60 + 1
+    assert hvdrl.sum(True) == 2
+    assert hvdrl.mean({"a": of_rank(1, 2), "b": [of_rank(0, 1), 4]}) == {"a": 1.5, "b": [0.5, 4]}
+    assert hvdrl.mean(np.array(of_rank([1, 2], [3, 5]))).tolist() == [2, 3.5]
+    loss = hvdrl.mean(torch.tensor(of_rank(1.0, 2.0), requires_grad=True) * 2)
+    assert (loss.item(), loss.dtype, loss.requires_grad) == (3, torch.float32, False)
+
+
+def test_values_that_do_not_fit():
+    with pytest.raises(hvdrl.SyncError, match=r"rank 0 has the shape \(1,\); rank 1 has the shape \(2,\)"):
+        hvdrl.mean(np.zeros(of_rank(1, 2)))
+    with pytest.raises(TypeError, match="cannot add up 'a'"):
+        hvdrl.sum("a")
+
+
+def test_any_all_and_gather():
+    assert [hvdrl.any(of_rank(0, 1)), hvdrl.any(False)] == [True, False]
+    assert [hvdrl.all(of_rank(0, 1)), hvdrl.all(np.True_)] == [False, True]
+    assert hvdrl.gather(of_rank(None, b"x" * 3_000_000)) == [None, b"x" * 3_000_000]
+
+
+def test_main_only_runs_once_as_plain_pytorch():
+    calls = []
+
+    @hvdrl.main_only
+    def probe(value):
+        calls.append(value)
+        net = mlp(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), lr=1)
+        net[0].bias.sum().backward()
+        optimizer.step()
+        return value, net[0].bias.grad.item(), hvdrl.sum(5)
+
+    assert probe(of_rank("a", "b")) == ("a", 1, 5)
+    assert calls == of_rank(["a"], [])
+
+
+def test_main_only_shares_its_exception():
+    with pytest.raises(KeyError, match="missing"):
+        hvdrl.main_only(lambda: {}["missing"])()
+    assert hvdrl.sum(1) == 2

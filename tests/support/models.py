@@ -1,0 +1,70 @@
+"""Small models, and comparisons between ranks that do not rely on hvdrl's own checks."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import hvdrl
+
+
+def mlp(*sizes, dtype=torch.float64):
+    layers = [layer for a, b in zip(sizes, sizes[1:]) for layer in (nn.Linear(a, b, dtype=dtype), nn.Tanh())]
+    return nn.Sequential(*layers[:-1])
+
+
+def weight(*values):
+    return torch.tensor(values, dtype=torch.float64, requires_grad=True)
+
+
+def of_rank(*values):
+    return values[hvdrl.rank()]
+
+
+def samples(step, width, rank=None, count=4, dtype=torch.float64):
+    """One rank's batch at a step. `torch.Generator` is the one stream that hvdrl leaves alone."""
+    generator = torch.Generator().manual_seed(100 * step + (hvdrl.rank() if rank is None else rank))
+    return torch.randn(count, width, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def joined(step, width, **options):
+    return torch.cat([samples(step, width, rank, **options) for rank in range(hvdrl.size())])
+
+
+def bits(tensor):
+    return bytes(tensor.detach().to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).tolist())
+
+
+def assert_same_everywhere(tensors):
+    """Bit for bit. Takes a module, or tensors by name or by position."""
+    if isinstance(tensors, nn.Module):
+        tensors = tensors.state_dict()
+    named = dict(tensors) if isinstance(tensors, dict) else dict(enumerate(tensors))
+    assert named
+    first, *others = hvdrl.gather({name: bits(tensor) for name, tensor in named.items()})
+    assert [name for other in others for name in first if other[name] != first[name]] == []
+
+
+def assert_distinct(value):
+    values = hvdrl.gather(repr(value))
+    assert len(set(values)) == hvdrl.size(), values
+
+
+def assert_matches_one_process(train, tolerance=1e-9):
+    """`train(batch)` returns tensors. `batch(step, width)` is a rank's own at first, then that of all."""
+    with hvdrl.same_random():
+        state = torch.get_rng_state()
+        ours = train(samples)
+    assert_same_everywhere(ours)
+
+    @hvdrl.main_only
+    def alone():
+        torch.set_rng_state(state)
+        return [tensor.detach() for tensor in train(joined)]
+
+    torch.testing.assert_close([tensor.detach() for tensor in ours], alone(), rtol=0, atol=tolerance)
+
+
+def warns_on_main(match):
+    return pytest.warns(hvdrl.HvdrlWarning, match=match) if hvdrl.is_main() else contextlib.nullcontext()

@@ -1,0 +1,121 @@
+"""Runs tests marked `ranks` on real ranks, many to a launch.
+
+    @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"], batch="split")
+
+The test's body runs on every rank, in a folder that they share, inside a job with the given options;
+`job=False` leaves the job to the body. It passes if it passes on every rank. All selected tests with the
+same ranks, transport and `library` share one `horovodrun`, which runs pytest again.
+"""
+
+import faulthandler
+import functools
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+
+import hvdrl
+from tests.support.processes import ROOT, Launch, horovodrun
+
+RESULTS = os.environ.get("RANK_TEST_RESULTS")
+SECONDS_PER_TEST = 240
+_HARNESS_ARGUMENTS = ("via", "job", "library")
+_verdicts = {}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*counts, via, job, library, **options): runs on real ranks")
+
+
+@pytest.fixture
+def world(request):
+    """The number of ranks, and the transport."""
+    return request.param
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("ranks"):
+        worlds = [(n, via) for n in mark.args or [2] for via in mark.kwargs.get("via", ["mpi", "horovod"])]
+        if "world" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("world")
+        metafunc.parametrize("world", worlds, ids=[f"{via}{n}" for n, via in worlds], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    mark = pyfuncitem.get_closest_marker("ranks")
+    if mark is None:
+        return None
+    if RESULTS:
+        _run_here(pyfuncitem, mark)
+        return True
+    if pyfuncitem.nodeid not in _verdicts:
+        items = pyfuncitem.session.items
+        later = items[items.index(pyfuncitem) :]
+        _run_on_ranks([item for item in later if _launch_of(item) == _launch_of(pyfuncitem)])
+    if failure := _verdicts[pyfuncitem.nodeid]:
+        pytest.fail(failure, pytrace=False)
+    return True
+
+
+def _launch_of(item):
+    mark = item.get_closest_marker("ranks")
+    return mark and (item.callspec.params["world"], mark.kwargs.get("library"))
+
+
+def _run_on_ranks(items):
+    """The launch stops at its first failure, and the tests after that one get another."""
+    ranks, via = items[0].callspec.params["world"]
+    prefix, env = horovodrun(ranks, via)
+    with tempfile.TemporaryDirectory(prefix="hvdrl-test-") as temporary:
+        folder = Path(temporary, "results")
+        folder.mkdir()
+        (folder / "tests.json").write_text(json.dumps([item.nodeid for item in items]))
+        files = dict.fromkeys(str(item.path) for item in items)
+        command = [*prefix, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files]
+        env |= {"RANK_TEST_RESULTS": str(folder), "HVDRL_TRACKING": "0", "PYTHONPATH": str(ROOT)}
+        ended = Launch(command, folder, env).wait(timeout=900)
+        reports = [json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()]
+        stacks = "".join(path.read_text() for path in sorted(folder.glob("*.stack")))
+    for item in items:
+        own = sorted((r for r in reports if r["test"] == item.nodeid), key=lambda r: r["rank"])
+        failures = [f"On rank {r['rank']}:\n{r['failure']}" for r in own if r["failure"]]
+        if len(own) < ranks and not failures:
+            failures = [f"The launch ended in this test. {ended}\n{stacks}"]
+        if item is items[-1] and not failures and (ended.code or ended.left):
+            failures = [f"The launch did not end cleanly, and left {ended.left}. {ended}"]
+        _verdicts[item.nodeid] = "\n\n".join(failures)
+        if failures:
+            break
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    if RESULTS:
+        by_id = {item.nodeid: item for item in items}
+        items[:] = [by_id[name] for name in json.loads(Path(RESULTS, "tests.json").read_text())]
+
+
+def _run_here(item, mark):
+    body = functools.partial(item.obj, **{name: item.funcargs[name] for name in item._fixtureinfo.argnames})
+    folder = Path(RESULTS, f"work{item.session.items.index(item)}")
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    with Path(RESULTS, f"{hvdrl.rank()}.stack").open("w") as stack:
+        faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True, file=stack)
+        hvdrl.barrier()
+        if mark.kwargs.get("job", True):
+            warnings.filterwarnings("ignore", "No optimizer stepped in this job")
+            body = hvdrl.distribute(body, **{k: v for k, v in mark.kwargs.items() if k not in _HARNESS_ARGUMENTS})
+        body()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def pytest_runtest_logreport(report):
+    if RESULTS and (report.when == "call" or report.failed):
+        failure = "" if report.passed else f"{report.longreprtext}\n{report.capstderr[-3000:]}"
+        with Path(RESULTS, f"{hvdrl.rank()}.jsonl").open("a") as log:
+            print(json.dumps({"test": report.nodeid, "rank": hvdrl.rank(), "failure": failure}), file=log)
