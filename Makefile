@@ -19,7 +19,7 @@ demo: setup
 	@echo "To see the run: $(VENV)/bin/mlflow ui --backend-store-uri sqlite:///mlflow.db, then open http://127.0.0.1:5000"
 
 test: setup
-	python -m pytest $(ARGS)
+	bash scripts/isolate.sh python -m pytest $(ARGS)
 
 lint: setup
 	ruff check .

@@ -12,6 +12,7 @@ need make command -v make
 need cmake command -v cmake
 need libopenmpi-dev command -v mpicxx
 need openmpi-bin command -v mpirun
+[ "$(id -u)" != 0 ] || need iproute2 command -v ip # For the tests' namespaces, which only root can make.
 need python3-venv "$python" -c "import ensurepip"
 need python3-dev "$python" -c "import os, sysconfig; os.stat(sysconfig.get_path('include') + '/Python.h')"
 if ((${#missing[@]})); then

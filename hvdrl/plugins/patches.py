@@ -33,6 +33,8 @@ class Patches:
             self.replace(owner, name, found.getter(self.wrapped(found.__get__, wrapper)))
         elif isinstance(found, (staticmethod, classmethod)):
             self.replace(owner, name, type(found)(self.wrapped(found.__func__, wrapper)))
+        elif isinstance(found, functools.partialmethod):
+            self.replace(owner, name, self.wrapped(getattr(owner, name), wrapper))
         else:
             self.replace(owner, name, self.wrapped(found, wrapper))
 
