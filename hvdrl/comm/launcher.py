@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import sys
 from typing import Any, NoReturn, TextIO
@@ -33,6 +34,9 @@ def main() -> int:
     die_with_parent(signal.SIGTERM)
     os.execve = exec_mpirun  # type: ignore[assignment]
     safe_shell_exec.prefix_connection = _copy_output
+    # Horovod would spend seconds importing torch to learn these. The ranks check its build anyway.
+    launch.mpi_built = lambda verbose=False: shutil.which("mpirun") is not None
+    launch.gloo_built = lambda verbose=False: True
     try:
         launch.run_commandline()
     except RuntimeError as error:

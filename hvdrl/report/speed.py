@@ -28,7 +28,7 @@ class Speed:
 
     def report(self, step: int, samples: int) -> None:
         """A collective. The figures cover the time since the last report."""
-        if step == self._step:
+        if not any(self._group.gather("report the speed", step != self._step).values()):
             return
         now = self._totals(samples)
         own = Totals(*(a - b for a, b in zip(now, self._last, strict=True)))  # type: ignore[arg-type]

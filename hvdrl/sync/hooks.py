@@ -1,6 +1,7 @@
 """The places where torch uses gradients before the step: clipping and the loss scaler's check."""
 
 import gc
+import zlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from hvdrl.errors import SetupError, UnsupportedError
 from hvdrl.plugins.patches import Patches, Wrapper
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.flat import FlatGradients
+from hvdrl.sync.reducer import SETTINGS
 
 if TYPE_CHECKING:
     from hvdrl.sync.engine import Engine
@@ -33,8 +35,7 @@ class GradientHooks:
     def _clip(
         self, original: Callable[..., Any], parameters: Tensor | Iterable[Tensor], *a: Any, **k: Any
     ) -> Any:
-        params = _listed(parameters)
-        averaged = self._average(params, "clip")
+        params, averaged = self._average(_listed(parameters), "clip")
         self._clipping = True
         try:
             # An empty generator draws a warning from torch, which a list would hide.
@@ -55,14 +56,9 @@ class GradientHooks:
             id(p.grad): p for o in self._engine.optimizers() for p in parameters(o) if p.grad is not None
         }
         params = [owners[id(tensor)] for tensor in given if id(tensor) in owners]
-        averaged = self._average(params, "take the norm of")
-        others = [
-            p for gradients in averaged for p in gradients.params() if p is not None and p.grad is not None
-        ]
-        had_gradient = set(map(id, owners.values()))
-        # What only other ranks had a gradient for was missing from this rank's list.
-        gained = [param.grad for param in others if id(param) not in had_gradient]
-        return original([owners[id(t)].grad if id(t) in owners else t for t in given] + gained, *a, **k)
+        params, _ = self._average(params, "take the norm of")
+        rest = [tensor for tensor in given if id(tensor) not in owners]
+        return original([param.grad for param in params] + rest, *a, **k)
 
     def _unscale(
         self, original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *a: Any, **k: Any
@@ -76,14 +72,18 @@ class GradientHooks:
         self._engine.reducer.seal([tracked.gradients])
         return result
 
-    def _average(self, params: list[Tensor], verb: str) -> list[FlatGradients]:
+    def _average(self, params: list[Tensor], verb: str) -> tuple[list[Tensor], list[FlatGradients]]:
+        """Returns the parameters that any rank has listed, and the buffers that hold their gradients."""
         reducer = self._engine.reducer
-        sets = reducer.cover(params)
-        if not sets and self._track_owners(params):
-            sets = reducer.cover(params)
-        for gradients in sets:
-            reducer.average(gradients, f"{verb} gradient set {gradients.number}")
-        return sets
+        cover = reducer.cover(params)
+        if not cover and self._track_owners(params):
+            cover = reducer.cover(params)
+        agreed = True
+        for gradients, listed in cover:
+            notes = reducer.average(gradients, f"{verb} gradient set {gradients.number}", zlib.crc32(listed))
+            agreed = agreed and all(note[SETTINGS] == notes[0][SETTINGS] for note in notes)
+        # Scripts often list only the parameters that have a gradient, which depends on a rank's own data.
+        return params if agreed else reducer.listed_anywhere(cover), [gradients for gradients, _ in cover]
 
     def _track_owners(self, params: list[Tensor]) -> bool:
         """Look, once, for optimizers that were copied or built out of hvdrl's sight and have not stepped."""

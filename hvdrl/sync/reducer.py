@@ -18,6 +18,9 @@ from hvdrl.sync.flat import SPARSE, FlatGradients
 KINDS, SETTINGS, FLAGS = range(3)
 NEWS, _BROKEN = 1, 2
 
+Cover = list[tuple[FlatGradients, bytes]]
+"""Buffers, each with a flag per parameter: whether the caller listed it."""
+
 
 class Reducer:
     def __init__(self, lockstep: Lockstep, name: Callable[[Tensor | None], str]) -> None:
@@ -29,7 +32,7 @@ class Reducer:
         self._sets: list[FlatGradients] = []
         self._count = 0
         self._first_digest: int | None = None
-        self._covers: dict[tuple[int, ...], list[FlatGradients]] = {}
+        self._covers: dict[tuple[int, ...], Cover] = {}
         self._kinds: weakref.WeakKeyDictionary[FlatGradients, bytes] = weakref.WeakKeyDictionary()
         self._suspects: dict[FlatGradients, list[finite.Origin]] = {}
         self._device_logs: weakref.WeakKeyDictionary[FlatGradients, finite.DeviceLog] = (
@@ -52,7 +55,7 @@ class Reducer:
         self._sets.append(FlatGradients(params, self._count, compress))
         return self._sets[-1]
 
-    def cover(self, params: Sequence[Tensor]) -> list[FlatGradients]:
+    def cover(self, params: Sequence[Tensor]) -> Cover:
         """Few buffers that together hold these parameters; none if no optimizer trains any of them."""
         key = tuple(map(id, params))
         if key not in self._covers:
@@ -70,8 +73,21 @@ class Reducer:
                 chosen.append(self.gradients_of(rest))
             if not chosen:
                 return []
-            self._covers[key] = chosen
+            listed = set(key)
+            chosen.sort(key=lambda found: found.number)
+            self._covers[key] = [(found, bytes(id(p) in listed for p in found.params())) for found in chosen]
         return self._covers[key]
+
+    def listed_anywhere(self, cover: Cover) -> list[Tensor]:
+        """The parameters that are flagged on any rank, in one order for all."""
+        ranks = self._lockstep.gather("agree on what to clip", [listed for _, listed in cover]).values()
+        params = {
+            id(param): param
+            for (gradients, _), *flags in zip(cover, *ranks, strict=True)
+            for param, *listed in zip(gradients.params(), *flags, strict=True)
+            if param is not None and any(listed)
+        }
+        return list(params.values())
 
     def average(
         self, gradients: FlatGradients, what: str, settings: int = 0, flags: int = 0, scaled: bool = False

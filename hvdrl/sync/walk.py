@@ -68,7 +68,7 @@ def walk(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: []) 
 def stack_roots() -> Roots:
     """The variables of the user's running code."""
     scopes = {id(scope): scope for frame in user_frames() for scope in [frame.f_globals] if _is_script(scope)}
-    for frame in user_frames():
+    for frame in reversed(list(user_frames())):  # A caller's `actor` is a helper's `net`.
         yield from _variables(frame.f_locals)
     for scope in scopes.values():
         yield from _variables(scope)

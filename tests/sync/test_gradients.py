@@ -76,6 +76,15 @@ def test_norm_and_clip_as_two_calls():
     assert w.tolist() == pytest.approx([-0.6, -0.8], abs=1e-6)
 
 
+def test_a_clip_of_only_the_parameters_that_have_a_gradient():
+    trunk, head = weight(0.0), weight(0.0)
+    optimizer = torch.optim.SGD([trunk, head], lr=1)
+    of_rank(3 * trunk + 8 * head, 3 * trunk).sum().backward()
+    norm = torch.nn.utils.clip_grad_norm_([p for p in (trunk, head) if p.grad is not None], 1)
+    optimizer.step()
+    assert (norm.item(), trunk.item(), head.item()) == pytest.approx((5, -0.6, -0.8))
+
+
 def test_one_clip_over_two_optimizers():
     a, b = weight(0.0), weight(0.0)
     optimizers = [torch.optim.SGD([a], lr=1), torch.optim.SGD([b], lr=1)]

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.models import assert_matches_one_process, mlp
+from tests.support.models import assert_matches_one_process, mlp, weight
 
 OPTIMIZERS = [
     partial(torch.optim.SGD, lr=0.05, momentum=0.9, weight_decay=0.1),
@@ -28,6 +28,8 @@ def run_program(seed, batch):
     owned = [some(layers) for _ in range(draw.randint(1, 3))]
     optimizers = [draw.choice(OPTIMIZERS)(parameters(modules)) for modules in owned]
     trained = [layer for layer in layers if any(layer in modules for modules in owned)]
+    untrained = weight(0.0)  # torch cannot clip by value unless something has a gradient.
+    untrained.grad = torch.zeros_like(untrained)
     for step in range(30):
         action = draw.choice(["backward", "backward", "step", "step", "norm", "value", "zero"]) if step else ""
         if action == "step":
@@ -35,9 +37,8 @@ def run_program(seed, batch):
         elif action == "zero":
             draw.choice(optimizers).zero_grad(draw.random() < 0.5)
         elif action in ("norm", "value"):
-            clipped = [param for param in parameters(some(trained)) if param.grad is not None]
-            if clipped:
-                getattr(torch.nn.utils, f"clip_grad_{action}_")(clipped, 0.1)
+            clip = getattr(torch.nn.utils, f"clip_grad_{action}_")
+            clip([*parameters(some(trained)), untrained], 0.1)
         else:
             x = batch(1000 * seed + step, 3)
             # The first layer sees only some samples, so on some ranks it has no gradient at all.

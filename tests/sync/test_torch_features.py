@@ -66,7 +66,8 @@ def test_every_optimizer(name):
 def test_adam_variants(options):
     def train(batch):
         net = mlp(3, 4, 1)
-        return fit(net, torch.optim.Adam(net.named_parameters(), lr=torch.tensor(0.01), **options), batch)
+        lr = 0.01 if "foreach" in options else torch.tensor(0.01)
+        return fit(net, torch.optim.Adam(net.named_parameters(), lr=lr, **options), batch)
 
     assert_matches_one_process(train)
 
