@@ -14,7 +14,8 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-HVDRL = [sys.executable, "-m", "hvdrl"]
+HVDRL = [str(BIN / "hvdrl")]
+WITHOUT_HVDRL = "import sys; sys.modules.update(hvdrl=None, horovod=None, mpi4py=None)\n"
 
 
 def horovodrun(ranks, via="mpi"):
@@ -55,6 +56,7 @@ class Launch:
         self._logs = [Path(folder).parent / f"{self._mark}.{name}" for name in ("out", "err")]
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("HVDRL_", "MLFLOW_", "PYTEST_"))}
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        quiet["CUDA_VISIBLE_DEVICES"] = ""  # Only the GPU tests ask for one.
         with self._logs[0].open("wb") as out, self._logs[1].open("wb") as err:
             self.process = subprocess.Popen(
                 [str(word) for word in command],

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Runs a command in namespaces of its own, where the system allows that, and plainly elsewhere.
+# MPI and Gloo listen on every interface, and inside there is only loopback. No process outlives the command.
+set -euo pipefail
+namespaces=(unshare --net --pid --fork --mount-proc --kill-child)
+if command -v ip >/dev/null && "${namespaces[@]}" true 2>/dev/null; then
+    exec "${namespaces[@]}" bash -c 'ip link set lo up && setsid --wait "$@"; exit $?' isolate "$@"
+fi
+exec "$@"

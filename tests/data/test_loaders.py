@@ -1,0 +1,104 @@
+"""`DataLoader`s are sharded, and their workers stay out of the job."""
+
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import hvdrl
+from hvdrl.data.loaders import deal_samples
+from tests.support.models import assert_same_everywhere, mlp, samples, weight
+
+
+def numbers(loader):
+    """One training pass. Returns the batches."""
+    w = weight(1.0)
+    optimizer = torch.optim.SGD([w], lr=0.01)
+    seen = []
+    for batch in loader:
+        (w * batch.sum()).backward()
+        optimizer.step()
+        seen.append(batch.tolist())
+    assert_same_everywhere([w])
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dealing_keeps_every_sample_and_equal_steps(seed):
+    draw = random.Random(seed)
+    ranks, size = draw.randint(2, 5), draw.randint(2, 8)
+    order = list(range(draw.randint(ranks * size, 99)))
+    dealt = deal_samples(order, size, ranks, drop_last=False)
+    assert sorted(sample for own in dealt for batch in own for sample in batch) == order
+    assert {len(own) for own in dealt} == {-(-len(order) // (ranks * size))}
+    assert all(0 < len(batch) <= size for own in dealt for batch in own)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
+def test_each_pass_is_disjoint_complete_and_shuffled(workers):
+    loader = DataLoader(range(41), batch_size=4, shuffle=True, num_workers=workers)
+    passes = [hvdrl.gather(numbers(loader)) for _ in range(2)]
+    for ranks in passes:
+        assert sorted(sample for own in ranks for batch in own for sample in batch) == list(range(41))
+        assert [len(own) for own in ranks] == [len(loader)] * 2 == [6, 6]
+    assert passes[0] != passes[1]
+
+
+@pytest.mark.ranks
+def test_evaluation_and_a_pass_before_training_see_everything():
+    loader = DataLoader(range(8), batch_size=4)
+    whole = [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert [batch.tolist() for batch in loader] == whole
+    assert numbers(loader) == [list(range(hvdrl.rank(), 8, 2))]
+    with torch.no_grad():
+        assert [batch.tolist() for batch in loader] == whole
+
+
+@pytest.mark.ranks
+def test_a_ranks_own_rollouts_are_not_divided_again():
+    own = [10 * hvdrl.rank() + n for n in range(4)]
+    assert numbers(DataLoader(own, batch_size=2)) == [own[:2], own[2:]]
+
+
+@pytest.mark.ranks(batch="split")
+def test_split_takes_the_steps_of_one_process():
+    data = TensorDataset(samples(0, 3, rank=0, count=48))
+
+    def train():
+        torch.manual_seed(0)
+        net = mlp(3, 4, 1)
+        optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
+        for (x,) in DataLoader(data, batch_size=8, shuffle=True, generator=torch.Generator().manual_seed(1)):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step()
+        return len(x), net.state_dict()
+
+    (own, ours), (whole, theirs) = train(), hvdrl.main_only(train)()
+    assert (own, whole) == (4, 8)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
+@pytest.mark.ranks(job=False)
+def test_split_raises_where_it_cannot_divide():
+    with pytest.raises(ValueError, match=r"cannot divide a batch of 5 among 2 ranks.* such as 6"):
+        hvdrl.distribute(numbers, batch="split")(DataLoader(range(20), batch_size=5))
+    with pytest.raises(hvdrl.UnsupportedError, match="needs an adapter or a DataLoader"):
+        hvdrl.distribute(numbers, batch="split")([torch.ones(2)])
+
+
+class Joiner(Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return hvdrl.sum(1)
+
+
+@pytest.mark.ranks
+def test_a_worker_cannot_join_the_job():
+    with pytest.raises(hvdrl.UnsupportedError, match="child process is not part of the job"):
+        list(DataLoader(Joiner(), num_workers=1))
+    assert hvdrl.sum(1) == 2

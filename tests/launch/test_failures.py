@@ -1,0 +1,96 @@
+"""A failure on any rank ends the job soon, names the rank, and leaves no process."""
+
+import signal
+
+import pytest
+
+from tests.support import tracking
+from tests.support.processes import Launch, horovodrun, hvdrl_run, write_script
+
+PROMISED_SECONDS = 15
+LOOP = """
+import multiprocessing, os, pathlib, sys, time, torch, hvdrl
+
+def main():
+    multiprocessing.Process(target=time.sleep, args=(600,), daemon=True).start()
+    w = torch.zeros(1, requires_grad=True)
+    optimizer, other = torch.optim.SGD([w], lr=1), torch.optim.SGD([w], lr=2)
+    for step in range(1, 6):
+        (w * (1 + hvdrl.rank())).sum().backward()
+        if step == 3 and hvdrl.rank() == 1:
+            pathlib.Path("fault").touch()
+            {fault}
+        if step == 3 and hvdrl.rank() == 0:
+            {meanwhile}
+        optimizer.step()
+
+hvdrl.distribute(main)()
+"""
+
+
+def script(folder, fault, meanwhile="pass"):
+    return write_script(folder, LOOP.format(fault=fault, meanwhile=meanwhile))
+
+
+def assert_ended_in_time(ended, folder):
+    assert (ended.code != 0, ended.left) == (True, []), ended
+    assert ended.at - (folder / "fault").stat().st_mtime < PROMISED_SECONDS
+
+
+@pytest.mark.parametrize("via", ["mpi", "horovod", "gloo"])
+def test_an_exception(launch, folder, via):
+    prefix, env = horovodrun(2, via)
+    ended = launch(*prefix, script(folder, "raise ValueError('x')"), env=env, tracking=True, settle=30)
+    assert_ended_in_time(ended, folder)
+    for text in ("rank 1 failed", 'train.py", line 11, in main', "ValueError: x"):
+        assert ended.err.count(text) == 1, ended
+    (run,) = tracking.runs(folder)
+    assert run.info.status == "FAILED"
+    assert "Rank 1 failed: ValueError: x" in tracking.artifact(run, "failure.txt").read_text()
+
+
+@pytest.mark.parametrize("via", ["mpi", "gloo"])
+def test_an_exit_while_the_other_rank_is_busy(launch, folder, via):
+    ended = launch(*hvdrl_run(2, via), script(folder, "sys.exit(5)", meanwhile="time.sleep(600)"))
+    assert_ended_in_time(ended, folder)
+    assert (ended.code, "rank 1 failed" in ended.err) == (5, True), ended
+
+
+@pytest.mark.parametrize("via", ["mpi", "horovod", "gloo"])
+def test_kill_9(launch, folder, via):
+    ended = launch(*hvdrl_run(2, via), script(folder, "os.kill(os.getpid(), 9)"))
+    assert_ended_in_time(ended, folder)
+    assert "rank 1" in ended.err, ended
+
+
+@pytest.mark.parametrize("via", ["mpi", "horovod"])
+def test_ranks_at_different_optimizers(launch, folder, via):
+    ended = launch(*hvdrl_run(2, via), script(folder, "other.step()"))
+    assert_ended_in_time(ended, folder)
+    first, second = (line for line in ended.err.splitlines() if "wants to step" in line)
+    assert ("rank 0" in first, first.endswith("train.py:14")) == (True, True)
+    assert ("rank 1" in second, second.endswith("train.py:11")) == (True, True)
+
+
+def test_timeout_ends_a_wait_and_shows_the_late_rank(launch, folder):
+    ended = launch(*hvdrl_run(2), "--timeout", "1", script(folder, "time.sleep(600)"))
+    assert_ended_in_time(ended, folder)
+    assert "timeout=1. Rank 1 is at:" in ended.err, ended
+    assert "time.sleep(600)" in ended.err
+
+
+def test_a_wait_outlasts_gloos_own_limit(launch, folder):
+    ended = launch(*hvdrl_run(2, "gloo"), script(folder, "pass", meanwhile="time.sleep(33)"))
+    assert ended.code == 0, ended
+    assert "rank 1 has waited 30 s to step optimizer 1" in ended.err
+    assert "time.sleep(33)" in ended.err
+
+
+@pytest.mark.parametrize(("via", "number"), [("mpi", signal.SIGINT), ("gloo", signal.SIGTERM), ("mpi", signal.SIGKILL)])
+def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
+    job = Launch([*hvdrl_run(2, via), "--no-tracking", script(folder, "time.sleep(600)")], folder)
+    job.wait_for(folder / "fault")
+    job.process.send_signal(number)
+    ended = job.wait(settle=10)
+    assert_ended_in_time(ended, folder)
+    assert ended.code in (128 + number, -number)

@@ -1,0 +1,76 @@
+"""`hvdrl run` starts a script as `python` would."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.processes import HVDRL, horovodrun, hvdrl_run, write_script
+
+ARGUMENTS = ["--log", "a b", "--host", ":", "", "it's", '"$HOME"; `x`', "-np", "3", "--help", "é報"]
+REPORT = """
+import json, sys, pickle, torch, neighbour
+class Config: ...
+if __name__ == "__main__":
+    pickle.dumps(Config())
+    w = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=1)
+    (w * neighbour.gradient()).sum().backward()
+    optimizer.step()
+    if neighbour.gradient() == 1:
+        sys.stderr.buffer.write(b"\\r10%\\r100% \\xff\\n")
+    print(json.dumps([sys.argv, sys.path[0], w.item()]))
+    sys.exit(7)
+"""
+NEIGHBOUR = "import hvdrl\ndef gradient(): return 1 + hvdrl.rank()"
+
+
+@pytest.mark.parametrize(("ranks", "via", "weight"), [(1, "mpi", -1), (2, "mpi", -1.5), (2, "gloo", -1.5)])
+def test_arguments_path_output_and_exit_code(launch, folder, ranks, via, weight):
+    script = write_script(folder, REPORT, "my code/train.py")
+    write_script(folder, NEIGHBOUR, "my code/neighbour.py")
+    write_script(folder, "raise ImportError('the working directory is not on the path')", "torch.py")
+    ended = launch(*hvdrl_run(ranks, via), script, *ARGUMENTS)
+    assert (ended.code, ended.left) == (7, []), ended
+    assert json.loads(ended.out) == [[script, *ARGUMENTS], str(folder / "my code"), weight]
+    assert "\n10%\n100% \ufffd\n" in ended.err  # No tag before each update of a progress bar.
+
+
+def test_a_module_under_horovodrun(launch, folder):
+    write_script(folder, REPORT.replace("sys.exit(7)", ""), "agents/__main__.py")
+    write_script(folder, NEIGHBOUR, "neighbour.py")
+    prefix, _ = horovodrun(2)
+    ended = launch(*prefix, "-m", "hvdrl", "run", "-m", "agents", "x y")
+    assert ended.code == 0, ended
+    (line,) = ended.out.splitlines()
+    argv, path, weight = json.loads(line.partition(":")[2])
+    assert (argv, path, weight) == ([str(folder / "agents/__main__.py"), "x y"], str(folder), -1.5)
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["missing.py"], "There is no script 'missing.py'"),
+        (["python", "train.py"], "Leave out `python`"),
+        (["--batch", "half", "train.py"], "Use 'per_rank' or 'split'"),
+        (["-np", "0", "train.py"], "0 is not in the range"),
+    ],
+)
+def test_a_bad_command_line(launch, folder, words, text):
+    write_script(folder, "")
+    ended = launch(*HVDRL, "run", *words)
+    assert (ended.code, text in ended.err, "Traceback" in ended.err) == (2, True, False), ended
+
+
+def test_missing_horovod_names_the_command(launch, folder):
+    source = "import sys, hvdrl\nsys.modules['horovod'] = None\nhvdrl.distribute(lambda: None)()"
+    prefix, _ = horovodrun(2)
+    ended = launch(*prefix, write_script(folder, source))
+    assert ended.code != 0
+    assert "Horovod is not installed. Run `hvdrl install-horovod`" in ended.err, ended
+
+
+def test_importing_hvdrl_loads_nothing_heavy(launch):
+    heavy = "{'horovod', 'mlflow', 'mpi4py'}"
+    ended = launch(sys.executable, "-c", f"import sys; from hvdrl import *; print({heavy} & set(sys.modules))")
+    assert ended.out == "set()\n", ended
