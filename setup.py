@@ -12,8 +12,8 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
-    packages=[*find_packages(include=["hvdrl", "hvdrl.*"]), *ADAPTERS],
-    package_dir={"hvdrl": "hvdrl", "hvdrl.adapters": "adapters"},
+    packages=[*find_packages(include=["hvdrl", "hvdrl.*"]), *ADAPTERS, "hvdrl.benchmarks"],
+    package_dir={"hvdrl": "hvdrl", "hvdrl.adapters": "adapters", "hvdrl.benchmarks": "benchmarks"},
     package_data={"hvdrl": ["py.typed"]},
     # Horovod is absent on purpose: it compiles only with the patches of `hvdrl install-horovod`.
     install_requires=[

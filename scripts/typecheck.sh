@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Runs mypy on the source as it is installed, with `adapters/` inside `hvdrl/`.
+# Runs mypy on the source as it is installed, with `adapters/` and `benchmarks/` inside `hvdrl/`.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 tree=$root/build/typecheck
 rm -rf "$tree"
 mkdir -p "$tree"
-cp -rp "$root/hvdrl" "$root/examples" "$root/benchmarks" "$tree"
-cp -rp "$root/adapters" "$tree/hvdrl/adapters"
+cp -rp "$root/hvdrl" "$root/examples" "$tree"
+cp -rp "$root/adapters" "$root/benchmarks" "$tree/hvdrl"
 cd "$tree"
-mypy --config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache" --explicit-package-bases hvdrl examples benchmarks
+mypy --config-file "$root/pyproject.toml" --cache-dir "$root/.mypy_cache" --explicit-package-bases hvdrl examples

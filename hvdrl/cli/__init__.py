@@ -4,12 +4,13 @@ import sys
 
 import click
 
+from hvdrl.cli.bench import bench
 from hvdrl.cli.install_horovod import install_horovod
 from hvdrl.cli.run import run
 from hvdrl.launch import script
 
 
-@click.group(commands=[install_horovod, run])
+@click.group(commands=[bench, install_horovod, run])
 @click.version_option(package_name="hvdrl")
 def commands() -> None:
     """Run existing PyTorch reinforcement-learning code on many GPUs or cores."""

@@ -1,0 +1,1 @@
+"""The measurements behind `hvdrl bench`. The folder is installed as `hvdrl.benchmarks`."""

@@ -1,0 +1,103 @@
+"""What hvdrl adds to an optimizer step, in time and in memory."""
+
+import gc
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.benchmarks import tables
+from hvdrl.benchmarks.actor_critic import mlp
+from hvdrl.benchmarks.launches import commands, report, result_of
+
+LONG_RUN = 100_000
+
+
+def run(ranks: int, rounds: int, plots: Path | None) -> None:
+    found = result_of(commands("horovodrun", ranks, "overhead"))
+    rows = [
+        ["hvdrl's hooks per step of SAC's critics, the reduction aside, µs", tables.spread(found["hooks"], 0)],
+        ["memory of 64 MB of gradients, against plain PyTorch", f"{found['gradients']:.2f}"],
+        [f"growth of the process from step 2,000 to {LONG_RUN:,}, kB", found["growth"] // 1000],
+        ["growth of Python's heap over the last 5,000 steps, kB", found["heap"] // 1000],
+    ]
+    tables.show(f"Overhead, {ranks} ranks", ["", "measured"], rows)
+
+
+def hook_microseconds() -> list[float]:
+    """torch runs hooks in the order they were added, so ours can bracket hvdrl's."""
+    marks: list[float] = []
+
+    def mark(*arguments: object) -> None:
+        group = jobs.require().group
+        marks.append(time.perf_counter() - group.seconds_summing - group.seconds_waiting)
+
+    def bracket() -> None:
+        handles.extend([register_optimizer_step_pre_hook(mark), register_optimizer_step_post_hook(mark)])
+
+    @hvdrl.distribute(tracking=False)
+    def train() -> None:
+        bracket()
+        critics = torch.nn.ModuleList([mlp(23, 1), mlp(23, 1)])
+        optimizer = torch.optim.Adam(critics.parameters())
+        for _ in range(2000):
+            optimizer.zero_grad(set_to_none=False)
+            batch = torch.randn(256, 23)
+            (critics[0](batch) - critics[1](batch)).square().mean().backward()
+            optimizer.step()
+
+    handles: list[torch.utils.hooks.RemovableHandle] = []
+    bracket()
+    train()
+    for handle in handles:
+        handle.remove()
+    before, ready, stepped, after = np.reshape(marks, (-1, 4)).T
+    return (1e6 * (ready - before + after - stepped)).tolist()
+
+
+def gradient_bytes() -> int:
+    """Blocks this large go straight back to the system when freed, so the resident size shows them."""
+    weight = torch.zeros(16_000_000, requires_grad=True)
+    weight.data += 1
+    optimizer = torch.optim.SGD([weight])
+    before = _resident()
+    for _ in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        (weight.sum() * (1 + hvdrl.rank())).backward()
+        optimizer.step()
+    return _resident() - before
+
+
+@hvdrl.distribute
+def growth() -> dict[str, int]:
+    network = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(network.parameters())
+    for step in range(LONG_RUN + 5000):
+        if step == 2000:
+            early = _resident()
+        elif step == LONG_RUN:
+            late = _resident()
+            tracemalloc.start()
+        optimizer.zero_grad()
+        network(torch.randn(4)).square().sum().backward()
+        optimizer.step()
+    gc.collect()
+    return {"growth": late - early, "heap": tracemalloc.get_traced_memory()[0]}
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+if __name__ == "__main__":
+    hooks = hook_microseconds()
+    copies = hvdrl.distribute(gradient_bytes, tracking=False)() / gradient_bytes()
+    measured = {"hooks": hooks, "gradients": copies, **growth()}
+    if hvdrl.is_main():
+        report(measured)
