@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+from functools import partial
 from typing import Any, NoReturn, TextIO
 
 from hvdrl.comm.children import die_with_parent
@@ -22,7 +23,7 @@ def _copy_output(source: Any, destination: TextIO, *prefix: Any) -> None:
 
 
 def main() -> int:
-    from horovod.runner import launch
+    from horovod.runner import gloo_run, launch
     from horovod.runner.common.util import safe_shell_exec
 
     execve = os.execve
@@ -34,6 +35,7 @@ def main() -> int:
     die_with_parent(signal.SIGTERM)
     os.execve = exec_mpirun  # type: ignore[assignment]
     safe_shell_exec.prefix_connection = _copy_output
+    gloo_run.print = partial(print, file=sys.stderr)  # Standard output is the script's.
     # Horovod would spend seconds importing torch to learn these. The ranks check its build anyway.
     launch.mpi_built = lambda verbose=False: shutil.which("mpirun") is not None
     launch.gloo_built = lambda verbose=False: True

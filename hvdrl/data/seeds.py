@@ -38,7 +38,8 @@ class Seeds:
         self._drawn = 0
         for module, name, keyword in [(random, "seed", "a"), (np.random, "seed", "seed")]:
             patches.wrap_everywhere(module, name, partial(self._seed, keyword))
-        patches.wrap_everywhere(torch.random, "manual_seed", partial(self._seed, "seed"))
+        for module in (torch.random, torch):  # torch's compiler puts a wrapper of its own on the second.
+            patches.wrap_everywhere(module, "manual_seed", partial(self._seed, "seed"))
         for name in ("manual_seed", "manual_seed_all"):
             patches.wrap_everywhere(torch.cuda.random, name, partial(self._seed, "seed"))
         patches.wrap_everywhere(np.random, "default_rng", partial(self._seed, "seed"))

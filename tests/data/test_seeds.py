@@ -40,7 +40,7 @@ def test_a_script_that_seeds_itself():
         env.action_space.seed(1)
         trajectory = [env.reset(seed=1)[0], env.action_space.sample(), torch.randn(1)]
         assert_same_everywhere(net)
-        assert optimizer.param_groups
+        optimizer.step()
         return [item.tolist() for item in trajectory]
 
     first = train()

@@ -74,7 +74,8 @@ def everything():
 
 @pytest.mark.parametrize("fails", [False, True])
 @pytest.mark.ranks(job=False, library="d3rlpy")
-def test_no_patch_is_left(fails):
+def test_no_patch_is_left(fails, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     import d3rlpy  # noqa: F401
     import mlflow  # noqa: F401
     import torch.utils.tensorboard
@@ -101,7 +102,8 @@ def test_no_patch_is_left(fails):
     before = everything()
     with pytest.raises(KeyError) if fails else torch.enable_grad():
         job()
-    assert changed() == []
+    # That hook keeps Python from printing the error a second time.
+    assert changed() == ([("sys", "excepthook", "")] if fails else [])
     assert len(sys.meta_path) == sum(key[0] == "meta_path" for key in before)
     torch.manual_seed(0)
     assert len({repr(weights) for weights in hvdrl.gather(train().state_dict())}) == 2

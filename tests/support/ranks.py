@@ -75,7 +75,7 @@ def _run_on_ranks(items):
         folder.mkdir()
         (folder / "tests.json").write_text(json.dumps([item.nodeid for item in items]))
         files = dict.fromkeys(str(item.path) for item in items)
-        command = [*prefix, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *files]
+        command = [*prefix, "-m", "pytest", "-qx", "--tb=short", "--color=no", "-p", "no:cacheprovider", *files]
         env |= {"RANK_TEST_RESULTS": str(folder), "HVDRL_TRACKING": "0", "PYTHONPATH": str(ROOT)}
         ended = Launch(command, folder, env).wait(timeout=900)
         reports = [json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()]

@@ -146,6 +146,7 @@ def test_a_loaded_agent_goes_on_as_one_model():
 def test_mixed_and_fifo_buffers():
     fifo = d3rlpy.dataset.create_fifo_replay_buffer(50, record(8, seed=1))
     algo = create("SAC")
+    algo.build_with_dataset(fifo)
     batches = spy_on_batches(algo)
     fit(algo, d3rlpy.dataset.MixedReplayBuffer(fifo, buffer(), 0.5), callback=compare_ranks)
     first, second = hvdrl.gather({row.tobytes() for batch in batches for row in batch.observations})

@@ -1,5 +1,7 @@
 """A whole d3rlpy script, as its author would start it."""
 
+import ast
+import re
 import sys
 
 import pytest
@@ -16,14 +18,14 @@ def main():
     algo = create("CQL")
     history = algo.fit(buffer(), n_steps=20, n_steps_per_epoch=10)
     losses = [metrics["critic_loss"] for _, metrics in history]
-    print("result", (losses, algo.predict(np.ones((1, 3))).tolist(), np.random.rand()))
+    print(f"result {losses, algo.predict(np.ones((1, 3))).tolist(), np.random.rand()};")
 """
 ENV = {"PYTHONPATH": str(ROOT)}
 
 
 def results(ended):
     assert ended.code == 0, ended
-    return [eval(line.partition("result ")[2]) for line in ended.out.splitlines() if "result (" in line]
+    return [ast.literal_eval(text) for text in re.findall(r"result (.*);", ended.out)]
 
 
 def test_three_ranks_leave_one_folder_one_run_and_a_plain_model(launch, folder):
@@ -43,11 +45,11 @@ def test_three_ranks_leave_one_folder_one_run_and_a_plain_model(launch, folder):
     load = """
 import d3rlpy, numpy as np
 for path in sys.argv[1:]:
-    print("result", (d3rlpy.load_learnable(path).predict(np.ones((1, 3))).tolist(),))
+    print(f"result {d3rlpy.load_learnable(path).predict(np.ones((1, 3))).tolist()};")
 """
     files = [logs / "model_20.d3", tracking.artifact(run, "model.d3")]
-    for (loaded,) in results(launch(sys.executable, "-c", WITHOUT_HVDRL + load, *files)):
-        assert loaded[0] == pytest.approx(action[0], abs=1e-6)  # With another number of threads.
+    first, second = results(launch(sys.executable, "-c", WITHOUT_HVDRL + load, *files))
+    assert first[0] == second[0] == pytest.approx(action[0], abs=1e-6)  # With another number of threads.
 
 
 def test_one_process_gives_the_undecorated_numbers(launch, folder):
