@@ -1,5 +1,6 @@
 """A worker: d3rlpy's `fit` with default networks and batch 256. Arguments: how, then the algorithms."""
 
+import os
 import sys
 from contextlib import suppress
 from typing import Any
@@ -39,7 +40,8 @@ def fit(name: str, ddp: bool, stopwatch: Stopwatch) -> None:
 
     algo.update = timed_update
     with suppress(Enough):
-        algo.fit(dataset(100_000), n_steps=10**7, callback=callback)
+        # Without hvdrl, ranks that start in the same second race for one log folder.
+        algo.fit(dataset(100_000), n_steps=10**7, callback=callback, experiment_name=f"{name}{os.getpid()}")
 
 
 def main(how: str, *names: str) -> None:

@@ -1,22 +1,44 @@
 """Faster forms of d3rlpy's helpers that leave every bit of the result unchanged."""
 
 from collections.abc import Callable
+from typing import Any
 
 import d3rlpy.torch_utility
 import torch
+from d3rlpy.algos.qlearning.torch import CQLImpl, DDPGBaseImpl, DDPGImpl, SACImpl, TD3Impl
 from torch.nn import Module
 
+from hvdrl import jobs
 from hvdrl.plugins.patches import Patches
+from hvdrl.sync.copies import parameters
+
+_CRITICS_APART = (CQLImpl, DDPGImpl, SACImpl, TD3Impl)  # A subclass may have a use for those gradients.
 
 
 def install(patches: Patches) -> None:
     patches.wrap_everywhere(d3rlpy.torch_utility, "soft_sync", _soft_sync)
+    patches.wrap(DDPGBaseImpl, "compute_actor_grad", _without_critic_gradients)
+
+
+def _without_critic_gradients(original: Callable[..., Any], impl: DDPGBaseImpl, batch: Any) -> Any:
+    """The actor's loss passes through the critics, whose next update starts by erasing what it leaves there."""
+    if type(impl) not in _CRITICS_APART or not jobs.require().together:
+        return original(impl, batch)
+    actor = {id(param) for param in parameters(impl.policy_optim)}
+    critics = [p for p in parameters(impl.q_function_optim) if p.requires_grad and id(p) not in actor]
+    for param in critics:
+        param.requires_grad = False
+    try:
+        return original(impl, batch)
+    finally:
+        for param in critics:
+            param.requires_grad = True
 
 
 def _soft_sync(original: Callable[..., None], targ_model: Module, model: Module, tau: float) -> None:
     """Three calls in all, where d3rlpy makes three per tensor."""
     pairs = list(zip(targ_model.parameters(), model.parameters(), strict=False))
-    if not pairs or any(target is source for target, source in pairs):
+    if not pairs or not jobs.require().together or any(target is source for target, source in pairs):
         return original(targ_model, model, tau)
     targets = [target.data for target, _ in pairs]
     torch._foreach_mul_(targets, 1 - tau)

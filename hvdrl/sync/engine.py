@@ -23,7 +23,7 @@ from hvdrl.sync.flat import FlatGradients
 from hvdrl.sync.hooks import GradientHooks
 from hvdrl.sync.reducer import FLAGS, NEWS, SETTINGS, Reducer
 from hvdrl.sync.replicas import Replicas
-from hvdrl.sync.tuning import StepTuning
+from hvdrl.sync.tuning import StepTuning, gains_from_foreach
 from hvdrl.sync.walk import stack_roots, walk
 
 _EARLY_CHECKS = (10, 100)  # Most faults show at once, and should not have to wait for `check_every`.
@@ -37,6 +37,7 @@ class Tracked:
     label: str
     ids: list[int]
     gradients: FlatGradients
+    foreach: bool
     last_settings: settings.Settings | None = None
     digest: int = 0
 
@@ -103,7 +104,8 @@ class Engine:
         compress = (
             compress or self.options.compression == "fp16" or bool(tracked and tracked.gradients.compress)
         )
-        self._tracked[optimizer] = Tracked(label, ids, self.reducer.gradients_of(params, compress))
+        gradients = self.reducer.gradients_of(params, compress)
+        self._tracked[optimizer] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params))
         self._looked_around, self._built_at = False, self.reducer.steps
         self._hold(optimizer)
         if late and sent and self._lockstep.leads:
@@ -181,12 +183,12 @@ class Engine:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._synchronize(optimizer, tracked)
-            self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size))
+            self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size), tracked.foreach)
             return None
 
         # An optimizer may read its settings before it calls the closure.
         self._agree_on_settings(optimizer, tracked)
-        self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size))
+        self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size), tracked.foreach)
 
         @torch.compiler.disable
         def averaged_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:

@@ -2,17 +2,35 @@
 
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
+
+_SMALL = 2_000_000  # Weights. Above this `foreach` saves no time, and its temporaries cost memory.
+
+
+def gains_from_foreach(optimizer: Optimizer, params: list[torch.Tensor]) -> bool:
+    """torch picks `foreach` by itself only on a GPU. For these it gives the same bits on a CPU, sooner."""
+    return (
+        type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        and all(type(p) is torch.nn.Parameter and p.is_cpu and p.dtype == torch.float32 for p in params)
+        and sum(param.numel() for param in params) <= _SMALL
+    )
+
+
+def _has_plain_settings(group: dict[str, Any]) -> bool:
+    return not group["fused"] and all(type(value) is float for value in (group["lr"], *group["betas"]))
 
 
 class StepTuning:
     def __init__(self) -> None:
         self._before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
 
-    def apply(self, optimizer: Optimizer, lr_factor: float) -> None:
+    def apply(self, optimizer: Optimizer, lr_factor: float, foreach: bool) -> None:
         for group in optimizer.param_groups:
             if lr_factor != 1 and group.get("lr") is not None:
                 self._set(group, "lr", group["lr"] * lr_factor)
+            if foreach and group["foreach"] is None and _has_plain_settings(group):
+                self._set(group, "foreach", True)
 
     def restore(self) -> None:
         for (_, name), (group, value) in self._before.items():

@@ -187,3 +187,23 @@ def test_an_unsupported_version(monkeypatch):
     monkeypatch.setattr(d3rlpy, "__version__", "2.3.0")
     with pytest.raises(hvdrl.SetupError, match=r"2\.3\.0 is installed\. Run: pip install 'd3rlpy>=2\.8,<2\.9'"):
         hvdrl.distribute(print)()
+
+
+@pytest.mark.parametrize("name", ["CQL", "SAC", "DDPG", "TD3"])
+@pytest.mark.filterwarnings("ignore:All ranks computed exactly the same")
+def test_the_speed_ups_leave_every_bit_unchanged(name):
+    """Two ranks on the same samples average two equal gradients, which is exact."""
+
+    def train():
+        with hvdrl.same_random():
+            d3rlpy.seed(0)
+            encoder = d3rlpy.models.VectorEncoderFactory([67, 33])
+            adamw = d3rlpy.optimizers.AdamWFactory(weight_decay=0.1, amsgrad=True)
+            algo, dataset = create(name, critic_encoder_factory=encoder, actor_optim_factory=adamw), buffer()
+            algo.build_with_dataset(dataset)
+            for _ in range(10):
+                algo.update(dataset.sample_transition_batch(8))
+        assert algo.impl.q_function_optim.param_groups[0]["foreach"] is None
+        return tensors(algo)
+
+    torch.testing.assert_close(train(), hvdrl.main_only(train)(), rtol=0, atol=0)
