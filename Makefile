@@ -6,7 +6,7 @@ SEED ?= 0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup demo test lint format bench clean
+.PHONY: setup demo test check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
 
@@ -21,6 +21,9 @@ demo: setup
 test: setup
 	bash scripts/isolate.sh python -m pytest $(ARGS)
 
+check-nccl-build: setup
+	PYTHON="$(PYTHON)" bash scripts/check_nccl_build.sh .venv-cuda
+
 lint: setup
 	ruff check .
 	ruff format --check .
@@ -34,4 +37,4 @@ bench: setup
 	hvdrl bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) .venv-cuda build *.egg-info

@@ -13,9 +13,9 @@ from hvdrl.benchmarks.rounds import Stopwatch
 OBSERVATIONS, ACTIONS = 17, 6
 
 
-def mlp(inputs: int, outputs: int) -> nn.Module:
-    hidden = [nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(256, outputs))
+def mlp(inputs: int, outputs: int, width: int = 256) -> nn.Module:
+    hidden = [nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 
 def learner(how: str, network: nn.Module, name: str) -> tuple[nn.Module, Callable[[torch.Tensor], None]]:

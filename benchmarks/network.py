@@ -30,9 +30,14 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     rows = []
     for hosts in (2, 4):
         for delay in (0, 2, 10):
-            found = result_of([[*_NAMESPACES, *commands("python", 1, "hosts", hosts, delay, *worker)[0]]], 300)
+            found = result_of(
+                [[*_NAMESPACES, *commands("python", 1, "hosts", hosts, delay, *worker)[0]]], 300
+            )
             link = Link(*found["link"])
-            predicted, measured = step_seconds(WORK._replace(compute=found["alone"]), link, hosts), found["step"]
+            predicted, measured = (
+                step_seconds(WORK._replace(compute=found["alone"]), link, hosts),
+                found["step"],
+            )
             times = (f"{1000 * seconds:.1f}" for seconds in (link.latency, predicted, measured))
             rows.append([hosts, f"{link.bandwidth / 1e6:.0f}", *times, f"{predicted / measured - 1:+.0%}"])
     header = ["hosts", "MB/s", "latency ms", "predicted ms", "measured ms", "error"]

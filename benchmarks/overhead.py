@@ -22,7 +22,8 @@ LONG_RUN = 100_000
 def run(ranks: int, rounds: int, plots: Path | None) -> None:
     found = result_of(commands("horovodrun", ranks, "overhead"))
     rows = [
-        ["hvdrl's hooks per step of SAC's critics, the reduction aside, µs", tables.spread(found["hooks"], 0)],
+        ["hooks per step, the reduction aside: 12 small tensors, µs", tables.spread(found["hooks"][0], 0)],
+        ["the same for SAC's two critics, which empty the caches, µs", tables.spread(found["hooks"][1], 0)],
         ["memory of 64 MB of gradients, against plain PyTorch", f"{found['gradients']:.2f}"],
         [f"growth of the process from step 2,000 to {LONG_RUN:,}, kB", found["growth"] // 1000],
         ["growth of Python's heap over the last 5,000 steps, kB", found["heap"] // 1000],
@@ -30,7 +31,7 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     tables.show(f"Overhead, {ranks} ranks", ["", "measured"], rows)
 
 
-def hook_microseconds() -> list[float]:
+def hook_microseconds(width: int) -> list[float]:
     """torch runs hooks in the order they were added, so ours can bracket hvdrl's."""
     marks: list[float] = []
 
@@ -44,11 +45,11 @@ def hook_microseconds() -> list[float]:
     @hvdrl.distribute(tracking=False)
     def train() -> None:
         bracket()
-        critics = torch.nn.ModuleList([mlp(23, 1), mlp(23, 1)])
+        critics = torch.nn.ModuleList([mlp(23, 1, width), mlp(23, 1, width)])
         optimizer = torch.optim.Adam(critics.parameters())
         for _ in range(2000):
             optimizer.zero_grad(set_to_none=False)
-            batch = torch.randn(256, 23)
+            batch = torch.randn(width, 23)
             (critics[0](batch) - critics[1](batch)).square().mean().backward()
             optimizer.step()
 
@@ -96,7 +97,7 @@ def _resident() -> int:
 
 
 if __name__ == "__main__":
-    hooks = hook_microseconds()
+    hooks = [hook_microseconds(8), hook_microseconds(256)]
     copies = hvdrl.distribute(gradient_bytes, tracking=False)() / gradient_bytes()
     measured = {"hooks": hooks, "gradients": copies, **growth()}
     if hvdrl.is_main():

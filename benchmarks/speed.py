@@ -32,7 +32,9 @@ def actor_critic(ranks: int, rounds: int, plots: Path | None) -> None:
         ("stock Horovod", "horovod", {}),
         ("mpi4py per parameter", "mpi4py", {}),
     ]:
-        entries[name] = Entry(commands("horovodrun", ranks, "actor_critic", how), ranks, _threads(ranks) | env)
+        entries[name] = Entry(
+            commands("horovodrun", ranks, "actor_critic", how), ranks, _threads(ranks) | env
+        )
     with started(entries) as contenders:
         _show("A plain actor-critic", alternate(contenders, rounds, 60), ranks)
 
@@ -62,8 +64,18 @@ def _show(title: str, results: Results, ranks: int) -> None:
         split = [sampling, total - sampling - communicating - waiting, communicating, waiting]
         shown = [f"{part:.2f}" if part else "" for part in split]
         ratios = _rates(results[OURS]) / _rates(rounds)
-        rows.append([name, f"{np.median(_rates(rounds)):.1f}", "" if name == OURS else tables.spread(ratios), *shown])
-    header = ["", "steps/s", "hvdrl against it", "sampling ms", "compute ms", "communication ms", "waiting ms"]
+        rows.append(
+            [name, f"{np.median(_rates(rounds)):.1f}", "" if name == OURS else tables.spread(ratios), *shown]
+        )
+    header = [
+        "",
+        "steps/s",
+        "hvdrl against it",
+        "sampling ms",
+        "compute ms",
+        "communication ms",
+        "waiting ms",
+    ]
     tables.show(f"{title}, {ranks} ranks, {len(results[OURS])} rounds", header, rows)
 
 

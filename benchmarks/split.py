@@ -19,11 +19,17 @@ _STUDENT_T = 2.776  # For a 95% interval of the mean of five.
 
 def run(ranks: int, rounds: int, plots: Path | None) -> None:
     launchers = {"1 rank": ("python", 1), f"{ranks} ranks": ("horovodrun", ranks)}
-    by_seed = [[result_of(commands(*how, "split", seed)) for how in launchers.values()] for seed in range(SEEDS)]
+    by_seed = [
+        [result_of(commands(*how, "split", seed)) for how in launchers.values()] for seed in range(SEEDS)
+    ]
     curves = dict(zip(launchers, np.array(by_seed).transpose(1, 3, 0, 2), strict=True))
     alone = curves["1 rank"][0][:, -1]
     rows = [
-        [name, f"{returns[:, -1].mean():.0f} ± {_margin(returns)[-1]:.0f}", tables.spread(alone / seconds[:, -1])]
+        [
+            name,
+            f"{returns[:, -1].mean():.0f} ± {_margin(returns)[-1]:.0f}",
+            tables.spread(alone / seconds[:, -1]),
+        ]
         for name, (seconds, returns) in curves.items()
     ]
     title = f"SAC after {EPOCHS * STEPS_PER_EPOCH} steps of {BATCH} samples, {SEEDS} seeds"
@@ -62,7 +68,9 @@ def _random_transitions(seed: int, episodes: int = 400, length: int = 50) -> d3r
         observation, reward, *_ = envs.step(action)
         observations.append(observation)
         rewards.append(reward[:, None])
-    columns = (np.swapaxes(c, 0, 1).reshape(episodes * length, -1) for c in (observations[:-1], actions, rewards))
+    columns = (
+        np.swapaxes(c, 0, 1).reshape(episodes * length, -1) for c in (observations[:-1], actions, rewards)
+    )
     ends = np.arange(1, episodes * length + 1) % length == 0
     return d3rlpy.dataset.MDPDataset(*columns, terminals=np.zeros_like(ends), timeouts=ends)
 

@@ -80,7 +80,11 @@ class LatentModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.encoder = nn.Sequential(
-            nn.Conv2d(1, 16, 4, stride=4), nn.LeakyReLU(0.2), nn.Flatten(), nn.Linear(256, FEATURES), nn.Tanh()
+            nn.Conv2d(1, 16, 4, stride=4),
+            nn.LeakyReLU(0.2),
+            nn.Flatten(),
+            nn.Linear(256, FEATURES),
+            nn.Tanh(),
         )
         self.decoder = mlp(LATENT, PIXELS * PIXELS)
         self.first_z1, self.first_z2 = Gaussian(FEATURES, Z1), Gaussian(Z1, Z2)

@@ -1,7 +1,7 @@
 """TD3 (Fujimoto et al., 2018) on Pendulum, in one file that knows nothing of ranks.
 
-    python examples/td3_single_file.py
-    hvdrl run -np 2 examples/td3_single_file.py
+python examples/td3_single_file.py
+hvdrl run -np 2 examples/td3_single_file.py
 """
 
 import argparse

@@ -8,7 +8,9 @@ from hvdrl.options import Options
 
 def test_variables_in_any_case_and_with_spaces():
     given = {"HVDRL_BATCH": " Split ", "HVDRL_SHARD": "NO", "HVDRL_SHARE_GPUS": "yes", "HVDRL_TIMEOUT": "1e3"}
-    assert Options.from_environment(given) == Options(batch="split", shard=False, share_gpus=True, timeout=1000)
+    assert Options.from_environment(given) == Options(
+        batch="split", shard=False, share_gpus=True, timeout=1000
+    )
 
 
 def test_a_misspelt_variable_gets_the_nearest_name():

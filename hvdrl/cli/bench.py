@@ -23,16 +23,24 @@ _BENCHMARKS = {
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(_BENCHMARKS)))
 @click.option("-np", "--num-proc", "ranks", type=click.IntRange(min=2), default=2, show_default=True)
-@click.option("--rounds", type=click.IntRange(min=1), default=30, show_default=True, help="Of each contender.")
-@click.option("--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder.")
+@click.option(
+    "--rounds", type=click.IntRange(min=1), default=30, show_default=True, help="Of each contender."
+)
+@click.option(
+    "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."
+)
 def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -> None:
     """Measure hvdrl on this machine's CPUs. Without names: beside DDP, Horovod and plain processes."""
     names = names or (("d3rlpy", "actor-critic") if find_spec("d3rlpy") else ("actor-critic",))
     if find_spec("horovod") is None:
         raise click.ClickException("Horovod is not installed. Run `hvdrl install-horovod`.")
-    needed = {library for name in names for library in _BENCHMARKS[name][1]} | ({"matplotlib"} if plots else set())
+    needed = {library for name in names for library in _BENCHMARKS[name][1]} | (
+        {"matplotlib"} if plots else set()
+    )
     if missing := sorted(library for library in needed if find_spec(library) is None):
-        raise click.ClickException(f"These benchmarks need more libraries. Run: pip install {' '.join(missing)}")
+        raise click.ClickException(
+            f"These benchmarks need more libraries. Run: pip install {' '.join(missing)}"
+        )
     if plots:
         plots.mkdir(parents=True, exist_ok=True)
     for name in names:

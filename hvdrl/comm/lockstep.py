@@ -87,7 +87,6 @@ class Lockstep(Group):
         rows = self._exchange(Ask.SUM, what, False, needed, notes)
         done = any(row[AMOUNT] for row in rows)
         if done:
-            start = perf_counter()
             if len(self.active) < self.size:
                 self.uneven_sums += 1
                 share(
@@ -95,7 +94,6 @@ class Lockstep(Group):
                 )
             for finish in pending or self._start_sums(digest(what), tensors):
                 finish()
-            self.seconds_summing += perf_counter() - start
         self._busy.release()
         return Summed(done, [rows[rank][NOTES:] for rank in self.active])
 

@@ -1,14 +1,14 @@
 """Makes optimizers distributed, through torch's step hooks. The optimizer objects stay as they are."""
 
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.comm.devices import device
 from hvdrl.comm.lockstep import Lockstep
@@ -21,7 +21,7 @@ from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.flat import FlatGradients
 from hvdrl.sync.hooks import GradientHooks
-from hvdrl.sync.reducer import FLAGS, NEWS, SETTINGS, Reducer
+from hvdrl.sync.reducer import NEWS, Reducer
 from hvdrl.sync.replicas import Replicas
 from hvdrl.sync.tuning import StepTuning, gains_from_foreach
 from hvdrl.sync.walk import stack_roots, walk
@@ -38,8 +38,8 @@ class Tracked:
     ids: list[int]
     gradients: FlatGradients
     foreach: bool
-    last_settings: settings.Settings | None = None
-    digest: int = 0
+    owner: "weakref.ref[Optimizer]"
+    watch: settings.Watch = field(default_factory=settings.Watch)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Engine:
         self._lockstep = lockstep
         self._events = events
         self._automatic = automatic
-        self._tracked = WeakIdKeyDictionary()
+        self._tracked: dict[int, Tracked] = {}  # By `id`: a weak dictionary is too slow for every step.
         self._count = 0
         self._warned_of_settings = False
         self._looked_around = False
@@ -82,13 +82,14 @@ class Engine:
         self.patches.on_undo(self._tuning.restore)
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._tracked.keys())
+        return [found for tracked in list(self._tracked.values()) if (found := tracked.owner()) is not None]
 
     def track(
         self, optimizer: Optimizer, force: bool = False, late: bool = True, compress: bool = False
     ) -> Tracked | None:
         """Distribute an optimizer, from rank 0's parameters and state. `late` means that gradients exist."""
-        tracked: Tracked | None = self._tracked.get(optimizer)
+        key = id(optimizer)
+        tracked = self._tracked.get(key)
         if tracked is None and not (force or self._automatic):
             return None
         params = parameters(optimizer)
@@ -105,7 +106,8 @@ class Engine:
             compress or self.options.compression == "fp16" or bool(tracked and tracked.gradients.compress)
         )
         gradients = self.reducer.gradients_of(params, compress)
-        self._tracked[optimizer] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params))
+        owner = weakref.ref(optimizer, lambda ref: self._tracked.pop(key, None))
+        self._tracked[key] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params), owner)
         self._looked_around, self._built_at = False, self.reducer.steps
         self._hold(optimizer)
         if late and sent and self._lockstep.leads:
@@ -113,7 +115,7 @@ class Engine:
                 f"hvdrl first saw {label} after its backward pass, and {sent[0]} differed between ranks. All now "
                 "have rank 0's values. To have them from the start, pass it to hvdrl.DistributedOptimizer()."
             )
-        return self._tracked[optimizer]
+        return self._tracked[key]
 
     def synchronize(self, optimizer: Optimizer) -> None:
         if tracked := self.track(optimizer):
@@ -121,9 +123,9 @@ class Engine:
 
     def trust(self, optimizer: Optimizer) -> None:
         """Take edits made since `synchronize` to be the same on all ranks. Without it, the step averages."""
-        tracked = self._tracked.get(optimizer)
+        tracked = self._tracked.get(id(optimizer))
         if tracked and tracked.gradients.fresh:
-            self.reducer.seal([tracked.gradients])
+            tracked.gradients.seal()
 
     def admit(self, things: Mapping[str, Any], strict: bool = True) -> None:
         """Make what a walk found part of the job's model. Of bare tensors, only trainable ones are."""
@@ -171,7 +173,7 @@ class Engine:
         self, original: Callable[..., None], optimizer: Optimizer, /, *a: Any, **k: Any
     ) -> None:
         original(optimizer, *a, **k)
-        if optimizer in self._tracked:
+        if id(optimizer) in self._tracked:
             self.track(optimizer, late=False)
 
     def _before_step(
@@ -202,7 +204,7 @@ class Engine:
         return args, {**kwargs, "closure": averaged_closure}
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tracked = self._tracked.get(optimizer) if self.patches.active else None
+        tracked = self._tracked.get(id(optimizer)) if self.patches.active else None
         if tracked is None:
             return
         self._tuning.restore()
@@ -219,14 +221,12 @@ class Engine:
             del held[next(iter(held))]
 
     def _synchronize(self, optimizer: Optimizer, tracked: Tracked) -> None:
-        current = settings.read(optimizer)
-        if current != tracked.last_settings:
-            tracked.last_settings, tracked.digest = current, settings.digest(current)
         news = NEWS if self._discovery and self._discovery.has_news() else 0
-        notes = self.reducer.average(tracked.gradients, f"step {tracked.label}", tracked.digest, news)
-        if any(note[SETTINGS] != notes[0][SETTINGS] for note in notes):
+        digest = tracked.watch.digest(optimizer)
+        notes = self.reducer.average(tracked.gradients, f"step {tracked.label}", digest, news)
+        if notes.settings_differ:
             self._agree_on_settings(optimizer, tracked)
-        if any(note[FLAGS] & NEWS for note in notes):
+        if notes.flags & NEWS:
             self.replicas.admit("share new modules", {})
         if not self._looked_around:
             self._look_around()

@@ -1,13 +1,17 @@
 """One flat buffer per device and dtype, of which the parameters' gradients are views."""
 
+import operator
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 ABSENT, DENSE, SPARSE = range(3)
+_GRAD = operator.attrgetter("grad")
 _ALIGNMENT = 8  # Elements. Vectorised GPU kernels want aligned gradients.
 
 
@@ -67,16 +71,38 @@ class FlatGradients:
         """Whether these gradients have been averaged since they were last used for a step."""
         self.buffers: list[Buffer] = []
         self.views: list[Tensor | None] = [None] * len(params)
+        self.kinds = b""
+        """Of the gradients, at the latest average."""
         self.layout = ""
         self._refs = [weakref.ref(param) for param in params]
-        self._pointers = [0] * len(params)
+        self._pointers = [-1] * len(params)
         self.compress = compress
 
     def params(self) -> list[Tensor | None]:
         return [ref() for ref in self._refs]
 
+    def seal(self) -> None:
+        """Record that the gradients, as they are now, are the same on every rank."""
+        self.fresh = True
+        for buffer in self.buffers:
+            buffer.seal()
+
+    def is_averaged(self, params: Sequence[Tensor | None]) -> bool:
+        if not self.fresh or not all(buffer.averaged for buffer in self.buffers):
+            return False
+        for param, view, kind in zip(params, self.views, self.kinds, strict=True):
+            grad = None if param is None else param.grad
+            if grad is None or view is None:
+                if kind or grad is not None:
+                    return False
+            elif grad.is_sparse or grad.data_ptr() != view.data_ptr():
+                return False
+        return True
+
     def gather(self, params: Sequence[Tensor | None]) -> bytes:
         """Move the gradients into the buffers, with zeros for missing ones. Returns each one's kind."""
+        if self._are_in_place(params):
+            return bytes([DENSE]) * len(params)
         kinds = bytearray(len(params))
         moved: list[tuple[Tensor, Tensor, Tensor]] = []
         missing = []
@@ -104,7 +130,8 @@ class FlatGradients:
         if missing:
             torch._foreach_zero_(missing)
         if moved:
-            torch._foreach_copy_([view for _, view, _ in moved], [grad for _, _, grad in moved])
+            with torch.no_grad():
+                torch._foreach_copy_([view for _, view, _ in moved], [grad for _, _, grad in moved])
             for param, view, _ in moved:
                 param.grad = view
         return bytes(kinds)
@@ -114,6 +141,13 @@ class FlatGradients:
         for param, view, kind in zip(params, self.views, kinds, strict=True):
             if param is not None and view is not None and kind != ABSENT:
                 param.grad = view.to_sparse(1) if kind == SPARSE else view
+
+    def _are_in_place(self, params: Sequence[Any]) -> bool:
+        """The usual case after `zero_grad(set_to_none=False)`, tested without a Python loop."""
+        try:
+            return list(map(Tensor.data_ptr, map(_GRAD, params))) == self._pointers
+        except (AttributeError, TypeError, RuntimeError):  # No parameter, no gradient, or a sparse one.
+            return False
 
     def _lay_out(self, params: Sequence[Tensor | None]) -> None:
         """Frozen parameters get no room until they are first trained."""
@@ -127,9 +161,8 @@ class FlatGradients:
         for group, buffer in zip(groups.values(), self.buffers, strict=True):
             for index, view in zip(group, buffer.views, strict=True):
                 self.views[index], self._pointers[index] = view, view.data_ptr()
-        self.layout = repr(
-            [(key[:2], [(i, p.shape) for i, p in group.items()]) for key, group in groups.items()]
-        )
+        shapes = [(key[:2], [(i, p.shape) for i, p in group.items()]) for key, group in groups.items()]
+        self.layout = f"{zlib.crc32(repr(shapes).encode()):08x}"
 
 
 def _trainable(param: Tensor) -> bool:

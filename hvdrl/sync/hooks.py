@@ -14,7 +14,6 @@ from hvdrl.errors import SetupError, UnsupportedError
 from hvdrl.plugins.patches import Patches, Wrapper
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.flat import FlatGradients
-from hvdrl.sync.reducer import SETTINGS
 
 if TYPE_CHECKING:
     from hvdrl.sync.engine import Engine
@@ -42,7 +41,8 @@ class GradientHooks:
             result = original(params or parameters, *a, **k)
         finally:
             self._clipping = False
-        self._engine.reducer.seal(averaged)
+        for gradients in averaged:
+            gradients.seal()
         return result
 
     def _total_norm(
@@ -69,7 +69,7 @@ class GradientHooks:
             return original(scaler, optimizer, *a, **k)
         self._engine.reducer.average(tracked.gradients, f"unscale {tracked.label}", scaled=True)
         result = original(scaler, optimizer, *a, **k)
-        self._engine.reducer.seal([tracked.gradients])
+        tracked.gradients.seal()
         return result
 
     def _average(self, params: list[Tensor], verb: str) -> tuple[list[Tensor], list[FlatGradients]]:
@@ -81,7 +81,7 @@ class GradientHooks:
         agreed = True
         for gradients, listed in cover:
             notes = reducer.average(gradients, f"{verb} gradient set {gradients.number}", zlib.crc32(listed))
-            agreed = agreed and all(note[SETTINGS] == notes[0][SETTINGS] for note in notes)
+            agreed = agreed and not notes.settings_differ
         # Scripts often list only the parameters that have a gradient, which depends on a rank's own data.
         return params if agreed else reducer.listed_anywhere(cover), [gradients for gradients, _ in cover]
 

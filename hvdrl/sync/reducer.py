@@ -1,25 +1,40 @@
 """Averages gradients over the ranks, once per backward pass, and knows which already are."""
 
+import functools
+import operator
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdrl.comm.lockstep import Lockstep, digest
+from hvdrl.comm.lockstep import Lockstep
 from hvdrl.comm.transports import Rows
 from hvdrl.errors import UnsupportedError, warn
 from hvdrl.fingerprint import checksum
 from hvdrl.sync import finite
 from hvdrl.sync.flat import SPARSE, FlatGradients
 
-# The header's free words, and the flags in the last.
-KINDS, SETTINGS, FLAGS = range(3)
 NEWS, _BROKEN = 1, 2
 
 Cover = list[tuple[FlatGradients, bytes]]
 """Buffers, each with a flag per parameter: whether the caller listed it."""
+
+
+class Notes(NamedTuple):
+    """What the ranks wrote in the header's three free words: two digests, and flags."""
+
+    kinds_differ: bool
+    settings_differ: bool
+    flags: int
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Notes":
+        kinds, settings, flags = zip(*rows, strict=True)
+        return cls(len(set(kinds)) > 1, len(set(settings)) > 1, functools.reduce(operator.or_, flags))
 
 
 class Reducer:
@@ -33,7 +48,6 @@ class Reducer:
         self._count = 0
         self._first_digest: int | None = None
         self._covers: dict[tuple[int, ...], Cover] = {}
-        self._kinds: weakref.WeakKeyDictionary[FlatGradients, bytes] = weakref.WeakKeyDictionary()
         self._suspects: dict[FlatGradients, list[finite.Origin]] = {}
         self._device_logs: weakref.WeakKeyDictionary[FlatGradients, finite.DeviceLog] = (
             weakref.WeakKeyDictionary()
@@ -91,47 +105,36 @@ class Reducer:
 
     def average(
         self, gradients: FlatGradients, what: str, settings: int = 0, flags: int = 0, scaled: bool = False
-    ) -> Rows:
-        """Replace each gradient by its mean. Returns the active ranks' notes from the header."""
-        params = gradients.params()
-        needed = scaled or not self._is_averaged(gradients, params)
-        with torch.no_grad():
-            kinds, origin = (
-                self._prepare(gradients, params, scaled) if needed else (self._kinds[gradients], None)
-            )
-            what = f"{what} (shapes {digest(gradients.layout):08x})"
-            flags |= _BROKEN if origin else 0
-            # Loaded even if not needed here, since another rank may have gone through another backward pass.
-            wires = [buffer.load(self._lockstep.size) for buffer in gradients.buffers]
-            done, notes = self._lockstep.sum(what, wires, needed, (zlib.crc32(kinds), settings, flags))
-            if not done:
-                return notes
-            for buffer in gradients.buffers:
-                buffer.store(self._lockstep.size, len(notes))
-            if any(note[KINDS] != notes[0][KINDS] for note in notes):
-                everyone = self._lockstep.gather("say which gradients exist", kinds).values()
-                kinds = bytes(map(max, zip(*everyone, strict=True)))
-                gradients.hand_out(params, kinds)
-            elif SPARSE in kinds:
-                gradients.hand_out(params, kinds)
-        self._kinds[gradients] = kinds
+    ) -> Notes:
+        """Replace each gradient by its mean."""
+        lockstep, params = self._lockstep, gradients.params()
+        needed = scaled or not gradients.is_averaged(params)
+        kinds, origin = self._prepare(gradients, params, scaled) if needed else (gradients.kinds, None)
+        own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
+
+        start, waited = perf_counter(), lockstep.seconds_waiting
+        # Loaded even if not needed here, since another rank may have gone through another backward pass.
+        wires = [buffer.load(lockstep.size) for buffer in gradients.buffers]
+        done, rows = lockstep.sum(f"{what} (shapes {gradients.layout})", wires, needed, own)
+        for buffer in gradients.buffers if done else ():
+            buffer.store(lockstep.size, len(rows))
+        lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)
+
+        notes = Notes(False, False, own[-1]) if rows.count(own) == len(rows) else Notes.of(rows)
+        if not done:
+            return notes
+        if notes.kinds_differ:
+            everyone = lockstep.gather("say which gradients exist", kinds).values()
+            kinds = bytes(map(max, zip(*everyone, strict=True)))
+        if notes.kinds_differ or SPARSE in kinds:
+            gradients.hand_out(params, kinds)
+        gradients.kinds = kinds
         self._suspects.pop(gradients, None)
-        if any(note[FLAGS] & _BROKEN for note in notes):
-            found = self._lockstep.gather("trace a gradient that is not finite", origin).values()
+        if notes.flags & _BROKEN:
+            found = lockstep.gather("trace a gradient that is not finite", origin).values()
             self._suspects[gradients] = [origin for origin in found if origin]
-        self.seal([gradients])
+        gradients.seal()
         return notes
-
-    def seal(self, sets: Iterable[FlatGradients]) -> None:
-        """Record that the gradients, as they are now, are the same on every rank."""
-        for gradients in sets:
-            gradients.fresh = True
-            for buffer in gradients.buffers:
-                buffer.seal()
-
-    def forgive(self, gradients: FlatGradients) -> None:
-        """A loss scaler has seen these gradients, and deals with any that are not finite."""
-        self._suspects.pop(gradients, None)
 
     def require_finite(self, gradients: FlatGradients) -> None:
         """Raise only at the step: until then the script may still clip the gradients or skip them."""
@@ -146,18 +149,6 @@ class Reducer:
             names = [self._name(param) for param, view in pairs if view is not None]
             found += log.origins(self._lockstep.rank, names.__getitem__)
         return found
-
-    def _is_averaged(self, gradients: FlatGradients, params: Sequence[Tensor | None]) -> bool:
-        if not gradients.fresh or not all(buffer.averaged for buffer in gradients.buffers):
-            return False
-        for param, view, kind in zip(params, gradients.views, self._kinds[gradients], strict=True):
-            grad = None if param is None else param.grad
-            if grad is None or view is None:
-                if kind or grad is not None:
-                    return False
-            elif grad.is_sparse or grad.data_ptr() != view.data_ptr():
-                return False
-        return True
 
     def _prepare(
         self, gradients: FlatGradients, params: Sequence[Tensor | None], scaled: bool

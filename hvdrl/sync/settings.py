@@ -1,5 +1,6 @@
 """An optimizer's hyperparameters: learning rates, betas and whatever else its groups hold."""
 
+import operator
 import zlib
 from typing import Any
 
@@ -10,6 +11,7 @@ from hvdrl.comm.group import Group
 
 Settings = list[dict[str, Any]]
 _PLAIN = (float, int, bool, type(None), str)
+_NOT_SETTINGS = ("params", "param_names")
 
 
 def read(optimizer: Optimizer) -> Settings:
@@ -18,7 +20,7 @@ def read(optimizer: Optimizer) -> Settings:
         {
             name: value if type(value) in _PLAIN else _plain(value)
             for name, value in group.items()
-            if name not in ("params", "param_names")
+            if name not in _NOT_SETTINGS
         }
         for group in optimizer.param_groups
     ]
@@ -37,6 +39,29 @@ def write(optimizer: Optimizer, settings: Settings) -> None:
 
 def digest(settings: Settings) -> int:
     return zlib.crc32(repr(settings).encode())
+
+
+class Watch:
+    """Gives an optimizer's digest at each step, and reads its settings only if one has been replaced."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+        self._digest = 0
+
+    def digest(self, optimizer: Optimizer) -> int:
+        values = [value for group in optimizer.param_groups for value in group.values()]
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            self._digest = digest(read(optimizer))
+            own = [
+                v
+                for group in optimizer.param_groups
+                for name, v in group.items()
+                if name not in _NOT_SETTINGS
+            ]
+            flat = [item for value in own for item in (value if type(value) is tuple else [value])]
+            # A tensor or a list can change in place, so then it is read every time.
+            self._values = values if all(type(item) in _PLAIN for item in flat) else []
+        return self._digest
 
 
 def adopt_leaders(group: Group, optimizer: Optimizer) -> list[str]:

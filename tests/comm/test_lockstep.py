@@ -68,7 +68,9 @@ def test_ranks_at_different_optimizers_both_raise():
 
 
 def test_a_collective_that_a_finished_rank_never_made():
-    with pytest.raises(hvdrl.SyncError, match=r"rank 0 wants to call hvdrl.mean\(\).*\n  rank 1 has finished"):
+    with pytest.raises(
+        hvdrl.SyncError, match=r"rank 0 wants to call hvdrl.mean\(\).*\n  rank 1 has finished"
+    ):
         hvdrl.distribute(lambda: hvdrl.is_main() and hvdrl.mean(1))()
 
 
@@ -97,7 +99,9 @@ def test_an_exception_reaches_the_other_rank_and_the_next_job_works():
             step(optimizer, w)
         return w.item()
 
-    with pytest.raises(of_rank(hvdrl.RankFailedError, ValueError), match=of_rank("Rank 1 .* ValueError: x", "x")):
+    with pytest.raises(
+        of_rank(hvdrl.RankFailedError, ValueError), match=of_rank("Rank 1 .* ValueError: x", "x")
+    ):
         train(True)
     assert train(False) == -10
 

@@ -26,7 +26,9 @@ def test_one_process_gets_everything():
     assert hvdrl.shard(iter("abc")) == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(("weight", "text"), [([1], "2 items and 1 weights"), ([1, -1], "Item 1 has the weight")])
+@pytest.mark.parametrize(
+    ("weight", "text"), [([1], "2 items and 1 weights"), ([1, -1], "Item 1 has the weight")]
+)
 def test_bad_weights(weight, text):
     with pytest.raises(ValueError, match=text):
         hvdrl.shard("ab", weight)

@@ -86,7 +86,9 @@ def test_a_wait_outlasts_gloos_own_limit(launch, folder):
     assert "time.sleep(33)" in ended.err
 
 
-@pytest.mark.parametrize(("via", "number"), [("mpi", signal.SIGINT), ("gloo", signal.SIGTERM), ("mpi", signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("via", "number"), [("mpi", signal.SIGINT), ("gloo", signal.SIGTERM), ("mpi", signal.SIGKILL)]
+)
 def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
     job = Launch([*hvdrl_run(2, via), "--no-tracking", script(folder, "time.sleep(600)")], folder)
     job.wait_for(folder / "fault")

@@ -72,5 +72,7 @@ def test_missing_horovod_names_the_command(launch, folder):
 
 def test_importing_hvdrl_loads_nothing_heavy(launch):
     heavy = "{'horovod', 'mlflow', 'mpi4py'}"
-    ended = launch(sys.executable, "-c", f"import sys; from hvdrl import *; print({heavy} & set(sys.modules))")
+    ended = launch(
+        sys.executable, "-c", f"import sys; from hvdrl import *; print({heavy} & set(sys.modules))"
+    )
     assert ended.out == "set()\n", ended

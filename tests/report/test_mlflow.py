@@ -73,7 +73,9 @@ with mlflow.start_run(run_name="by the script") as run:
 def test_a_run_whose_ranks_were_killed(launch, folder):
     script = "step()\nhvdrl.log({'reached': 1})\nhvdrl.barrier()\nos.kill(os.getpid(), 9)"
     prefix, _ = horovodrun(2)
-    ended = launch(*prefix, "-m", "hvdrl", "run", write_script(folder, STEP + script), tracking=True, settle=40)
+    ended = launch(
+        *prefix, "-m", "hvdrl", "run", write_script(folder, STEP + script), tracking=True, settle=40
+    )
     assert (ended.code != 0, ended.left) == (True, []), ended
     (run,) = tracking.runs(folder)
     assert (run.info.status, run.data.metrics["reached"]) == ("KILLED", 1)

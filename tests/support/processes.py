@@ -29,6 +29,14 @@ def hvdrl_run(ranks, via="mpi"):
     return [*HVDRL, "run", "-np", str(ranks), *flags]
 
 
+def gpu_variables(ranks):
+    import torch
+
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
+    return {"CUDA_VISIBLE_DEVICES": visible, "HVDRL_SHARE_GPUS": str(count < ranks)}
+
+
 def write_script(folder, source, name="train.py"):
     path = Path(folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +63,11 @@ class Launch:
         self._mark = uuid.uuid4().hex
         self._logs = [Path(folder).parent / f"{self._mark}.{name}" for name in ("out", "err")]
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("HVDRL_", "MLFLOW_", "PYTEST_"))}
-        quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        quiet = {
+            "MLFLOW_DISABLE_TELEMETRY": "true",
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+        }
         quiet["CUDA_VISIBLE_DEVICES"] = ""  # Only the GPU tests ask for one.
         with self._logs[0].open("wb") as out, self._logs[1].open("wb") as err:
             self.process = subprocess.Popen(

@@ -3,8 +3,9 @@
     @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"], batch="split")
 
 The test's body runs on every rank, in a folder that they share, inside a job with the given options;
-`job=False` leaves the job to the body. It passes if it passes on every rank. All selected tests with the
-same ranks, transport and `library` share one `horovodrun`, which runs pytest again.
+`job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs.
+It passes if it passes on every rank. All selected tests with the
+same ranks and transport share one `horovodrun`, which runs pytest again.
 """
 
 import faulthandler
@@ -18,16 +19,16 @@ from pathlib import Path
 import pytest
 
 import hvdrl
-from tests.support.processes import ROOT, Launch, horovodrun
+from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
 SECONDS_PER_TEST = 240
-_HARNESS_ARGUMENTS = ("via", "job", "library")
+_HARNESS_ARGUMENTS = ("via", "job", "gpu")
 _verdicts = {}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*counts, via, job, library, **options): runs on real ranks")
+    config.addinivalue_line("markers", "ranks(*counts, via, job, gpu, **options): runs on real ranks")
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def _launch_of(item):
     mark = item.get_closest_marker("ranks")
-    return mark and (item.callspec.params["world"], mark.kwargs.get("library"))
+    return mark and (item.callspec.params["world"], mark.kwargs.get("gpu"))
 
 
 def _run_on_ranks(items):
@@ -75,10 +76,24 @@ def _run_on_ranks(items):
         folder.mkdir()
         (folder / "tests.json").write_text(json.dumps([item.nodeid for item in items]))
         files = dict.fromkeys(str(item.path) for item in items)
-        command = [*prefix, "-m", "pytest", "-qx", "--tb=short", "--color=no", "-p", "no:cacheprovider", *files]
+        command = [
+            *prefix,
+            "-m",
+            "pytest",
+            "-qx",
+            "--tb=short",
+            "--color=no",
+            "-p",
+            "no:cacheprovider",
+            *files,
+        ]
         env |= {"RANK_TEST_RESULTS": str(folder), "HVDRL_TRACKING": "0", "PYTHONPATH": str(ROOT)}
+        if items[0].get_closest_marker("ranks").kwargs.get("gpu"):
+            env |= gpu_variables(ranks)
         ended = Launch(command, folder, env).wait(timeout=900)
-        reports = [json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()]
+        reports = [
+            json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()
+        ]
         stacks = "".join(path.read_text() for path in sorted(folder.glob("*.stack")))
     for item in items:
         own = sorted((r for r in reports if r["test"] == item.nodeid), key=lambda r: r["rank"])
@@ -109,7 +124,9 @@ def _run_here(item, mark):
         hvdrl.barrier()
         if mark.kwargs.get("job", True):
             warnings.filterwarnings("ignore", "No optimizer stepped in this job")
-            body = hvdrl.distribute(body, **{k: v for k, v in mark.kwargs.items() if k not in _HARNESS_ARGUMENTS})
+            body = hvdrl.distribute(
+                body, **{k: v for k, v in mark.kwargs.items() if k not in _HARNESS_ARGUMENTS}
+            )
         body()
         faulthandler.cancel_dump_traceback_later()
 

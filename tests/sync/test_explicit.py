@@ -91,7 +91,12 @@ def test_horovods_arguments():
         (net(samples(number, 3)).mean() * of_rank(1, 2)).backward()
     optimizer.step()
     assert net[0].bias.item() == pytest.approx(before - 3)
-    refused = [("op", hvd.Sum), ("op", hvd.Adasum), ("gradient_predivide_factor", 2.0), ("compression", "zip")]
+    refused = [
+        ("op", hvd.Sum),
+        ("op", hvd.Adasum),
+        ("gradient_predivide_factor", 2.0),
+        ("compression", "zip"),
+    ]
     for name, value in [*refused, ("process_set", hvd.ProcessSet([0]))]:
         with pytest.raises(hvdrl.UnsupportedError, match=f"does not support this {name}"):
             hvdrl.DistributedOptimizer(optimizer, **{name: value})

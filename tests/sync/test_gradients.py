@@ -231,7 +231,9 @@ def test_a_gradient_that_is_not_finite_is_traced():
     with pytest.raises(hvdrl.SyncError, match=r"^Rank 1 .* not finite at step 3, for policy\.0\.weight"):
         for step in range(1, 5):
             optimizer.zero_grad()
-            (policy(samples(step, 2)).mean() * (torch.nan if (step, hvdrl.rank()) == (3, 1) else 1)).backward()
+            (
+                policy(samples(step, 2)).mean() * (torch.nan if (step, hvdrl.rank()) == (3, 1) else 1)
+            ).backward()
             clip_grad_norm_(policy.parameters(), 1)
             optimizer.step()
     assert all(param.isfinite().all() for param in policy.parameters())

@@ -31,7 +31,9 @@ def run_program(seed, batch):
     untrained = weight(0.0)  # torch cannot clip by value unless something has a gradient.
     untrained.grad = torch.zeros_like(untrained)
     for step in range(30):
-        action = draw.choice(["backward", "backward", "step", "step", "norm", "value", "zero"]) if step else ""
+        action = (
+            draw.choice(["backward", "backward", "step", "step", "norm", "value", "zero"]) if step else ""
+        )
         if action == "step":
             draw.choice(optimizers).step()
         elif action == "zero":

@@ -25,7 +25,9 @@ pytestmark = pytest.mark.ranks
 
 def subclasses(module, base):
     found = vars(module).items()
-    return [n for n, c in found if inspect.isclass(c) and issubclass(c, base) and c is not base and n[0] != "_"]
+    return [
+        n for n, c in found if inspect.isclass(c) and issubclass(c, base) and c is not base and n[0] != "_"
+    ]
 
 
 def fit(net, optimizer, batch, steps=4, after=lambda: None):
@@ -171,7 +173,9 @@ def test_parameters_rebound_from_a_vector():
         net = mlp(3, 4, 1)
 
         def shrink():
-            nn.utils.vector_to_parameters(0.9 * nn.utils.parameters_to_vector(net.parameters()), net.parameters())
+            nn.utils.vector_to_parameters(
+                0.9 * nn.utils.parameters_to_vector(net.parameters()), net.parameters()
+            )
 
         return fit(net, torch.optim.Adam(net.parameters(), lr=0.01), batch, after=shrink)
 

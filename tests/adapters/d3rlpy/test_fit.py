@@ -10,10 +10,18 @@ from d3rlpy import preprocessing
 from d3rlpy.dataset import Episode
 
 import hvdrl
-from tests.adapters.d3rlpy.support import QUIET, buffer, compare_ranks, create, record, spy_on_batches, tensors
+from tests.adapters.d3rlpy.support import (
+    QUIET,
+    buffer,
+    compare_ranks,
+    create,
+    record,
+    spy_on_batches,
+    tensors,
+)
 from tests.support.models import assert_distinct, of_rank, warns_on_main
 
-pytestmark = pytest.mark.ranks(library="d3rlpy")
+pytestmark = pytest.mark.ranks
 
 
 def fit(algo, dataset, steps=4, **options):
@@ -21,7 +29,7 @@ def fit(algo, dataset, steps=4, **options):
 
 
 @pytest.mark.parametrize("name", ["CQL", "SAC", "DDPG"])
-@pytest.mark.ranks(2, 3, 4, library="d3rlpy")
+@pytest.mark.ranks(2, 3, 4)
 def test_every_tensor_is_identical_during_training(name):
     d3rlpy.seed(hvdrl.rank())
     algo = create(name, critic_optim_factory=d3rlpy.optimizers.AdamFactory(clip_grad_norm=0.1))
@@ -38,12 +46,12 @@ def test_every_tensor_is_identical_during_training(name):
     assert moved == set(vars(algo.impl.modules))
 
 
-@pytest.mark.ranks(via=["gloo"], library="d3rlpy")
+@pytest.mark.ranks(via=["gloo"])
 def test_a_gloo_launch():
     fit(create("CQL"), buffer(), callback=compare_ranks)
 
 
-@pytest.mark.ranks(3, library="d3rlpy")
+@pytest.mark.ranks(3)
 def test_three_ranks_sample_disjoint_episodes_and_scale_by_all():
     episodes = record(9)
     owner = {row.tobytes(): number for number, episode in enumerate(episodes) for row in episode.observations}
@@ -58,7 +66,7 @@ def test_three_ranks_sample_disjoint_episodes_and_scale_by_all():
     assert dataset.size() == 9
 
 
-@pytest.mark.ranks(3, library="d3rlpy")
+@pytest.mark.ranks(3)
 def test_too_few_episodes():
     with pytest.raises(ValueError, match=r"2 episodes are too few .* 3 ranks .* shard=False"):
         fit(create("SAC"), buffer(record(2)))
@@ -111,7 +119,9 @@ def test_evaluators_and_files_on_rank_0_and_the_same_metrics_everywhere():
     own = np.mean([loss["critic_loss"] for loss in losses[3:]])
     assert epochs[1][1]["critic_loss"] == pytest.approx(np.mean(hvdrl.gather(own)))
     (logs,) = os.listdir("d3rlpy_logs")
-    assert {"model_6.d3", "critic_loss.csv", "score.csv", "params.json"} <= {*os.listdir(f"d3rlpy_logs/{logs}")}
+    assert {"model_6.d3", "critic_loss.csv", "score.csv", "params.json"} <= {
+        *os.listdir(f"d3rlpy_logs/{logs}")
+    }
 
 
 def test_ones_own_picker_and_logger():
@@ -153,7 +163,7 @@ def test_mixed_and_fifo_buffers():
     assert first.isdisjoint(second)
 
 
-@pytest.mark.ranks(library="d3rlpy", batch="split")
+@pytest.mark.ranks(batch="split")
 def test_split_takes_the_steps_of_one_process_on_the_same_samples():
     algo, dataset = create("DDPG", batch_size=16), buffer()
     algo.build_with_dataset(dataset)
@@ -182,10 +192,12 @@ def test_what_is_refused():
         create("SAC").fit(buffer(), n_steps=5, **QUIET)
 
 
-@pytest.mark.ranks(library="d3rlpy", job=False)
+@pytest.mark.ranks(job=False)
 def test_an_unsupported_version(monkeypatch):
     monkeypatch.setattr(d3rlpy, "__version__", "2.3.0")
-    with pytest.raises(hvdrl.SetupError, match=r"2\.3\.0 is installed\. Run: pip install 'd3rlpy>=2\.8,<2\.9'"):
+    with pytest.raises(
+        hvdrl.SetupError, match=r"2\.3\.0 is installed\. Run: pip install 'd3rlpy>=2\.8,<2\.9'"
+    ):
         hvdrl.distribute(print)()
 
 

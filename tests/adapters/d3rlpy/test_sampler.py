@@ -25,7 +25,9 @@ OBSERVATIONS = {
 def episodes(kind, seed):
     rng = np.random.default_rng(seed)
     return [
-        data.Episode(OBSERVATIONS[kind](rng, n), rng.normal(size=(n, 2)), rng.normal(size=(n, 1)).astype("f"), ended)
+        data.Episode(
+            OBSERVATIONS[kind](rng, n), rng.normal(size=(n, 2)), rng.normal(size=(n, 1)).astype("f"), ended
+        )
         for n, ended in zip(rng.integers(2, 12, size=9), rng.random(9) < 0.5, strict=True)
     ]
 

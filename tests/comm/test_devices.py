@@ -1,0 +1,51 @@
+"""Each rank gets its own GPU and its share of the cores."""
+
+import os
+
+import pytest
+import torch
+
+import hvdrl
+from hvdrl.comm.devices import Seat, check_seats, home_cores, move_to, own_gpu_first, thread_share
+
+
+def seat(gpu=None, host="a", cores=range(8), expected=False):
+    return Seat(host, frozenset(cores), gpu, expected)
+
+
+def test_a_ranks_gpu_comes_first():
+    assert own_gpu_first(None, 4, 2) == "2,3,0,1"
+    assert own_gpu_first("GPU-x, 5,7", 3, 1) == "5,7,GPU-x"
+
+
+def test_two_ranks_share_a_gpu_only_by_leave():
+    seats = [seat("x"), seat("y"), seat("x")]
+    with pytest.raises(
+        hvdrl.SetupError, match=r"Ranks \[0, 2\] on a would share the GPU x.* share_gpus=True"
+    ):
+        check_seats(seats, share_gpus=False)
+    check_seats(seats, share_gpus=True)
+
+
+@pytest.mark.parametrize("seats", [[seat("x"), seat()], [seat(), seat(expected=True)]])
+def test_a_silent_fall_back_to_the_cpu_raises(seats):
+    with pytest.raises(hvdrl.SetupError, match=r"Rank 1 on a should have a GPU.*nvidia-smi"):
+        check_seats(seats, share_gpus=True)
+
+
+def test_cores_are_divided_among_a_hosts_ranks():
+    seats = [seat(), seat(host="b"), seat(), seat(), *[seat(host="c", cores=[0])] * 2]
+    assert [thread_share(seats, rank) for rank in range(6)] == [2, 8, 2, 2, 1, 1]
+    assert [sorted(home_cores(seats, rank)) for rank in range(6)] == [[0, 1], [], [2, 3], [4, 5], [], []]
+
+
+def test_a_move_pins_nothing():
+    before = os.sched_getaffinity(0)
+    move_to(frozenset([max(before)]))
+    assert os.sched_getaffinity(0) == before
+
+
+@pytest.mark.ranks
+def test_threads_in_a_job():
+    share = max(1, len(os.sched_getaffinity(0)) // 2)
+    assert torch.get_num_threads() <= int(os.environ.get("OMP_NUM_THREADS", share))
