@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,7 +59,7 @@ def _measure_link() -> Link:
 
     def one_way(size: int) -> float:
         message, world = bytearray(size), MPI.COMM_WORLD
-        calls = {0: (world.Send, world.Recv), 1: (world.Recv, world.Send)}.get(world.rank, ())
+        calls: Any = {0: (world.Send, world.Recv), 1: (world.Recv, world.Send)}.get(world.rank, ())
         return _median_seconds(lambda: [call(message, 1 - world.rank) for call in calls]) / 2
 
     latency = one_way(8)

@@ -78,10 +78,10 @@ if __name__ == "__main__":
         else:
             action = actor(torch.as_tensor(observation)).detach().numpy()
             action = np.clip(action + np.random.normal(0, EXPLORATION_NOISE), -1, 1)
-        next_observation, reward, _, truncated, _ = env.step(MAX_TORQUE * action)
+        next_observation, reward, terminated, truncated, _ = env.step(MAX_TORQUE * action)
         replay[step] = [*observation, *action, reward, *next_observation]
         observation, episode_return = next_observation, episode_return + float(reward)
-        if truncated:
+        if terminated or truncated:
             writer.add_scalar("episode_return", episode_return, step + 1)
             observation, episode_return = env.reset()[0], 0.0
         if step < args.warm_up:

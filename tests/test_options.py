@@ -19,7 +19,7 @@ def test_a_misspelt_variable_gets_the_nearest_name():
 
 
 def test_an_unknown_option_fails_where_it_is_written():
-    with pytest.raises(TypeError, match="'bach' is not an hvdrl option. Did you mean 'batch'"):
+    with pytest.raises(TypeError, match=r"'bach' is not an hvdrl option\. Did you mean 'batch'"):
         hvdrl.distribute(bach="split")
 
 

@@ -1,7 +1,7 @@
 """What holds for every d3rlpy algorithm: its device, how it is built, and its files."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import d3rlpy.base
 from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
@@ -12,7 +12,7 @@ from hvdrl import jobs
 from hvdrl.frames import call_site
 from hvdrl.plugins.patches import Patches
 
-Algo = LearnableBase[Any, Any]
+Algo: TypeAlias = LearnableBase[Any, Any]
 
 
 def install(patches: Patches) -> None:

@@ -91,4 +91,8 @@ def _has_tensors(module: Module) -> bool:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.data_ptr() - tensor.storage_offset() * tensor.element_size() if not tensor.is_sparse else 0
+    return (
+        tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+        if not tensor.is_sparse
+        else 0
+    )

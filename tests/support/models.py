@@ -1,6 +1,7 @@
 """Small models, and comparisons between ranks that do not rely on hvdrl's own checks."""
 
 import contextlib
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import hvdrl
 
 
 def mlp(*sizes, dtype=torch.float64):
-    layers = [layer for a, b in zip(sizes, sizes[1:]) for layer in (nn.Linear(a, b, dtype=dtype), nn.Tanh())]
+    layers = [layer for a, b in pairwise(sizes) for layer in (nn.Linear(a, b, dtype=dtype), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -184,7 +184,9 @@ def test_split_takes_the_steps_of_one_process_on_the_same_samples():
 
 
 def test_what_is_refused():
-    with pytest.raises(hvdrl.UnsupportedError, match="enable_ddp=True cannot be used.* Remove that argument"):
+    with pytest.raises(
+        hvdrl.UnsupportedError, match=r"enable_ddp=True cannot be used.* Remove that argument"
+    ):
         d3rlpy.algos.SACConfig().create(enable_ddp=True)
     with pytest.raises(hvdrl.SetupError, match="asks for cuda:0, but torch finds no GPU"):
         d3rlpy.algos.SACConfig().create(device=True)
