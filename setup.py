@@ -28,10 +28,28 @@ setup(
     ],
     extras_require={
         "d3rlpy": ["d3rlpy>=2.8,<2.9"],
-        "dev": ["matplotlib", "mypy", "pytest", "ruff", "tensorboard", "wandb"],
+        "sb3": ["stable-baselines3>=2.9,<2.10", "sb3-contrib>=2.9,<2.10"],
+        "tianshou": ["tianshou>=2.1,<2.2"],
+        "torchrl": ["torchrl>=0.15,<0.16"],
+        "dev": [
+            "matplotlib",
+            "minari[hdf5]",
+            "mypy",
+            "pygame",
+            "pytest",
+            "rl_zoo3",
+            "ruff",
+            "tensorboard",
+            "wandb",
+        ],
     },
     entry_points={
         "console_scripts": ["hvdrl = hvdrl.cli:main"],
-        "hvdrl.adapters": ["d3rlpy = hvdrl.adapters.d3rlpy:D3rlpyAdapter"],
+        "hvdrl.adapters": [
+            "d3rlpy = hvdrl.adapters.d3rlpy:D3rlpyAdapter",
+            "stable_baselines3 = hvdrl.adapters.sb3:Sb3Adapter",
+            "tianshou = hvdrl.adapters.tianshou:TianshouAdapter",
+            "torchrl = hvdrl.adapters.torchrl:TorchRLAdapter",
+        ],
     },
 )

@@ -17,7 +17,6 @@ from hvdrl.benchmarks.launches import Launch, launched
 
 _SOCKET = "rounds.socket"
 _PATIENCE = 600
-_SETTLING_STEPS = 3  # Ranks wake at different times, and with cold caches.
 
 
 class Entry(NamedTuple):
@@ -40,7 +39,9 @@ class Round(NamedTuple):
 class Stopwatch:
     """A worker's end. The training loop calls `sampled` once it has a batch, and `stepped` after the step."""
 
-    def __init__(self) -> None:
+    def __init__(self, settling: int = 3) -> None:
+        """A round's first steps are not timed, since ranks wake at different times and with cold caches."""
+        self._settling = settling
         self._driver = Client(_SOCKET)
         self._driver.send(os.getpid())
         self._left = self._steps = 0
@@ -53,13 +54,14 @@ class Stopwatch:
     def stepped(self) -> bool:
         """Returns False when the driver wants no more of this workload."""
         self._left -= 1
-        if self._left == self._steps:
+        if self._left == self._steps > 0:
             self._start = self._totals()
         elif self._left <= 0:
             spent = (now - then for now, then in zip(self._totals(), self._start, strict=True))
             self._driver.send(Round(*(seconds / max(self._steps, 1) for seconds in spent)))
             self._steps = self._driver.recv()
-            self._left = self._steps and self._steps + _SETTLING_STEPS
+            self._left = self._steps and self._steps + self._settling
+            self._start = self._totals()
         self._last = time.perf_counter()
         return self._steps > 0
 

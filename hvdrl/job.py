@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hvdrl.comm import children, devices, world
 from hvdrl.comm.group import Group
+from hvdrl.data.budget import Budget
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
 from hvdrl.ending import fail_together
@@ -24,6 +25,7 @@ from hvdrl.options import Options
 from hvdrl.plugins.patches import Patches
 from hvdrl.plugins.registry import Registry
 from hvdrl.report import console, script_mlflow, tensorboard
+from hvdrl.report.episodes import Episodes
 from hvdrl.report.files import Files
 from hvdrl.report.run import Run, SpooledRun
 from hvdrl.report.speed import Speed
@@ -43,9 +45,13 @@ class Job:
         self.samples = 0
         """How many samples this rank has trained on, where an adapter or a loader counts them."""
         self.on_close: list[Callable[[], None]] = []
+        self.on_pool: list[Callable[[], None]] = []
+        """Collectives through which adapters merge statistics that the core does not know."""
         self._world = world.connect(options)
         self.group: Group = self._world.lockstep if self._world else Group()
         self.run = SpooledRun(self._params) if options.tracking and self.group.rank == 0 else Run()
+        self.budget = Budget(self)
+        self.episodes = Episodes(self.group, self.run)
         self.engine: Engine | None = None
         self.seeds: Seeds | None = None
         self.files: Files | None = None
@@ -56,7 +62,6 @@ class Job:
         self._speed = Speed(self.group, self.run)
         self._lone_steps = 0
         self._stepped = False
-        self._batch_known = False
         self._holding_start = False
 
     @property
@@ -146,25 +151,28 @@ class Job:
         finally:
             self._holding_start = before
 
-    def local_batch(self, configured: int) -> int:
-        """How many samples this rank takes per step, where one process would take `configured`."""
-        ranks = self.group.size if self.together else 1
-        split = self.options.batch == "split"
-        if split and configured % ranks:
-            raise ValueError(
-                f"{call_site()}: batch='split' cannot divide a batch of {configured} among {ranks} ranks. "
-                f"Use a multiple of {ranks}, such as {configured + -configured % ranks}, or batch='per_rank'."
-            )
-        own = configured // ranks if split else configured
-        if not self._batch_known and (self.together or not self.engine):
-            self._batch_known = True
-            self.note("batch", f"{own} per rank, {own * ranks} per step")
-            self.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": own * ranks})
-        return own
-
     def note(self, topic: str, text: str) -> None:
         """Add a line to the start summary."""
         self._summary.note(topic, text)
+
+    def pool(self) -> None:
+        """Merge the normalisers and report the episodes. Every replica check does so too."""
+        if self.engine and self.together:
+            self.engine.replicas.merge_normalisers()
+        if self.together or not self.engine:
+            self._pooled()
+
+    def keep(self, name: str, save: Callable[[str], object]) -> None:
+        """Have the run store the file that `save` writes to a path."""
+        with self.suspended():
+            self.run.artifact(name, save)
+
+    def for_writing(self, path: Any) -> Any:
+        """Where this rank writes what the script saves to `path`, so that only rank 0's file is left."""
+        return self.files.for_writing(path) if self.files and self.together else path
+
+    def for_reading(self, path: Any) -> Any:
+        return self.files.for_reading(path) if self.files else path
 
     def check(self) -> None:
         """Run the replica check now."""
@@ -182,13 +190,15 @@ class Job:
     def leave_in_child(self) -> None:
         """In a forked child, which goes on with this rank's seeds and voice but takes no part in steps."""
         self._rank_patches.active = False
+        if self.seeds:
+            self.seeds.in_child = True
         if self.engine:
             self.engine.patches.active = False
 
     def _join_ranks(self, connection: world.World) -> None:
         patches, lockstep = self._patches, connection.lockstep
         connection.watchdog.on_abort = self._record
-        events = Events(self.start_training, self._on_first_step, self._checked)
+        events = Events(self.start_training, self._on_first_step, self._checked, self._registry.is_local)
         self.engine = Engine(lockstep, self.options, events, self.automatic)
         if not self.automatic:
             return
@@ -223,11 +233,7 @@ class Job:
         if self._stepped:
             return
         self._stepped = True
-        if self.options.batch == "split" and not self._batch_known:
-            raise UnsupportedError(
-                f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
-                "the batch, and this step used neither. Draw batch_size // hvdrl.size() samples yourself."
-            )
+        self.budget.require_honoured()
         if self.training or not self.automatic:
             self.engine.reducer.warn_if_identical()
         self.start_training()
@@ -249,7 +255,13 @@ class Job:
             }
         self._summary.show(lines, {"MLflow": self.run.describe()})
 
+    def _pooled(self) -> None:
+        for merge in self.on_pool:
+            merge()
+        self.episodes.report()
+
     def _checked(self) -> None:
+        self._pooled()
         if self.files:
             self.files.settle()
         self._speed.report(self.steps, self.samples)

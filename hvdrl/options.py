@@ -54,6 +54,11 @@ class Options:
     batch: str = _option(
         "per_rank", _choice("per_rank", "split"), "Keep the configured batch on each rank, or divide it."
     )
+    timesteps: str = _option(
+        "per_rank",
+        _choice("per_rank", "split"),
+        "Take the configured environment steps on each rank, or divide them.",
+    )
     lr_scale: str | float = _option("none", _SCALE, "Multiply learning rates when there are several ranks.")
     shard: bool = _option(True, SWITCH, "Give each rank its own part of a dataset that all ranks hold.")
     transport: str = _option("auto", _choice("auto", "horovod"), "'horovod' sends every gradient through it.")

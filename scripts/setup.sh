@@ -53,5 +53,5 @@ fi
 
 echo "Installing hvdrl"
 torch=$("$venv/bin/python" -c "from importlib.metadata import version; print(version('torch'))")
-pip install -q "torch==$torch" -e ".[d3rlpy,dev]"
+pip install -q "torch==$torch" -e ".[d3rlpy,sb3,tianshou,torchrl,dev]"
 "$venv/bin/hvdrl" install-horovod

@@ -1,4 +1,4 @@
-"""d3rlpy: `fit` and `fitter` on sharded data, with one log folder and one MLflow run."""
+"""d3rlpy: offline on sharded data and online on each rank's own, with one log folder and one MLflow run."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ class D3rlpyAdapter(Adapter):
 
     def install(self, patches: Patches) -> None:
         # Imported here, after the version check, because they import d3rlpy's inner modules.
-        from hvdrl.adapters.d3rlpy import fitting, learnable, logs
+        from hvdrl.adapters.d3rlpy import fitting, learnable, online
+        from hvdrl.adapters.d3rlpy.logs import Logs
 
+        logs = Logs(patches)
         learnable.install(patches)
-        fitting.install(patches, logs.Logs(patches))
+        fitting.install(patches, logs)
+        online.install(patches, logs)

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sized
 from typing import Any
 
-from d3rlpy.algos.utility import assert_action_space_with_dataset, build_scalers_with_transition_picker
+from d3rlpy.algos.utility import assert_action_space_with_dataset
 from d3rlpy.dataset import FIFOBuffer, InfiniteBuffer, MixedReplayBuffer, ReplayBuffer, TransitionMiniBatch
 
 from hvdrl.adapters.d3rlpy import scalers
@@ -41,6 +41,9 @@ class RankDataset:
             return self._sampler.sample(self._batch_size)
         return self._own.sample_transition_batch(self._batch_size)
 
+    def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
+        return self._own.sample_trajectory_batch(self._batch_size, length)
+
 
 def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
     """Fit the scalers on the data of all ranks, then take this rank's part."""
@@ -49,13 +52,11 @@ def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
     info = _common_info(job, dataset.dataset_info)
     assert_action_space_with_dataset(algo, info)
     if all(same):
-        build_scalers_with_transition_picker(algo, dataset)
+        scalers.fit(algo, dataset)
     else:
         # A part that all ranks hold is counted once.
         counted = [part for part, shared in zip(parts, same, strict=True) if not shared or job.group.leads]
-        scalers.pool(
-            job.group, algo, [e for part in counted for e in part.episodes], dataset.transition_picker
-        )
+        scalers.pool(job.group, algo, [e for part in counted for e in part.episodes], dataset)
     scalers.require_same(job.group, algo)
     own = [_own_part(job, part, shared) for part, shared in zip(parts, same, strict=True)]
     if len(parts) == 1:

@@ -1,4 +1,4 @@
-"""`fitter`, and through it `fit`. d3rlpy's own loop runs; only its arguments change."""
+"""Offline training: `fitter`, and `fit`. d3rlpy's own loop runs; only its arguments change."""
 
 import inspect
 from collections.abc import Callable, Generator
@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
+from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
 from hvdrl import jobs
 from hvdrl.adapters.d3rlpy import datasets, speedups
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
+from hvdrl.comm import world
 from hvdrl.errors import warn
 from hvdrl.plugins.patches import Patches
 
@@ -20,11 +22,12 @@ Epochs = Generator[tuple[int, dict[str, float]], None, None]
 
 def install(patches: Patches, logs: Logs) -> None:
     patches.wrap(QLearningAlgoBase, "fitter", partial(_fitter, patches, logs))
-    patches.wrap(QLearningAlgoBase, "update", _count_samples)
+    patches.wrap(TransformerAlgoBase, "fit", partial(_fit_transformer, logs))
+    for base in (QLearningAlgoBase, TransformerAlgoBase):
+        patches.wrap(base, "update", _count_samples)
     if jobs.require().together:
         speedups.install(patches)
-        patches.wrap(QLearningAlgoBase, "fit_online", partial(_refuse, "fit_online"))
-        patches.wrap(TransformerAlgoBase, "fit", partial(_refuse, "A decision transformer's fit"))
+        patches.wrap(DiscreteDecisionTransformerImpl, "inner_update", _agree_on_tokens)
 
 
 def _fitter(
@@ -35,22 +38,7 @@ def _fitter(
         yield from original(algo, *a, **k)
         return
     job = jobs.require()
-    call = inspect.signature(original).bind(algo, *a, **k)
-    call.apply_defaults()
-    given = call.arguments
-    require_supported(algo)
-    if given["n_steps"] < given["n_steps_per_epoch"] and job.group.rank == 0:
-        warn(
-            f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "
-            "trains nothing. Lower n_steps_per_epoch."
-        )
-    batch_size = job.local_batch(algo.batch_size)
-    if job.together:
-        whole = given["dataset"]
-        given["dataset"] = datasets.prepare(job, algo, whole, batch_size)
-        given["show_progress"] = given["show_progress"] and job.group.rank == 0
-        given["evaluators"] = {name: _on_main(e, whole) for name, e in (given["evaluators"] or {}).items()}
-
+    call = _bind(original, algo, *a, **k)
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
     job.on_close.append(save)
@@ -62,6 +50,28 @@ def _fitter(
     if patches.active:
         job.on_close.remove(save)
         save()
+
+
+def _bind(original: Callable[..., Any], algo: Algo, /, *a: Any, **k: Any) -> inspect.BoundArguments:
+    """The call's arguments, as this rank should have them."""
+    job = jobs.require()
+    call = inspect.signature(original).bind(algo, *a, **k)
+    call.apply_defaults()
+    given = call.arguments
+    require_supported(algo)
+    if given["n_steps"] < given["n_steps_per_epoch"] and job.group.rank == 0:
+        warn(
+            f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "
+            "trains nothing. Lower n_steps_per_epoch."
+        )
+    batch_size = job.budget.batch(algo.batch_size)
+    if job.together:
+        whole = given["dataset"]
+        given["dataset"] = datasets.prepare(job, algo, whole, batch_size)
+        given["show_progress"] = given["show_progress"] and job.group.rank == 0
+        if given.get("evaluators"):
+            given["evaluators"] = {name: _on_main(e, whole) for name, e in given["evaluators"].items()}
+    return call
 
 
 def _require_job(patches: Patches) -> None:
@@ -85,9 +95,29 @@ def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
     return original(algo, batch)
 
 
-def _refuse(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if jobs.require().together:
-        raise hvdrl.UnsupportedError(
-            f"{name} is not supported on several ranks. Run it in one process, or in a @hvdrl.main_only function."
-        )
-    return original(*args, **kwargs)
+def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
+    call = _bind(original, algo, *a, **k)
+    check_after_each_epoch(call.arguments)
+    original(*call.args, **call.kwargs)
+    logs.save_model(algo)
+
+
+def check_after_each_epoch(given: dict[str, Any]) -> None:
+    """For loops that are no generators. The check comes before their evaluation and their checkpoint."""
+    own = given["callback"]
+
+    def callback(algo: Algo, epoch: int, step: int) -> None:
+        if own:
+            own(algo, epoch, step)
+        if step % given["n_steps_per_epoch"] == 0:
+            jobs.require().check()
+
+    given["callback"] = callback
+
+
+def _agree_on_tokens(original: Callable[..., Any], impl: Any, batch: Any, grad_step: int) -> Any:
+    """The discrete decision transformer's learning rate follows a count of the tokens in its batches."""
+    own = int(batch.masks.sum())
+    counts = world.group().gather("count tokens", own).values()
+    impl._tokens += sum(counts) // (1 if jobs.require().options.batch == "split" else len(counts)) - own
+    return original(impl, batch, grad_step)

@@ -65,8 +65,7 @@ def _create_impl(original: Callable[..., None], algo: Algo, /, *args: Any, **kwa
 
 
 def _save(original: Callable[..., None], algo: Algo, fname: Any) -> None:
-    job = jobs.require()
-    original(algo, job.files.for_writing(fname) if job.files and job.together else fname)
+    original(algo, jobs.require().for_writing(fname))
 
 
 def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwargs: Any) -> Algo:
@@ -74,5 +73,4 @@ def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwa
 
 
 def _readable(fname: Any) -> Any:
-    files = jobs.require().files
-    return files.for_reading(fname) if files else fname
+    return jobs.require().for_reading(fname)

@@ -32,8 +32,7 @@ class Logs:
     def save_model(self, algo: Any) -> None:
         if algo in self._series:
             name = f"{self._series[algo].prefix.replace('/', '_')}model.d3"
-            with jobs.require().suspended():
-                jobs.require().run.artifact(name, algo.save)
+            jobs.require().keep(name, algo.save)
 
     def _open(
         self,

@@ -1,9 +1,11 @@
-"""Fits d3rlpy's scalers on the data of all ranks, when each rank holds only its own."""
+"""Fits d3rlpy's scalers on the data of all ranks, even when each rank holds only its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from d3rlpy import preprocessing
+from d3rlpy.algos import TransformerAlgoBase, utility
 from d3rlpy.dataset import Episode
 
 from hvdrl.adapters.d3rlpy.learnable import Algo
@@ -22,10 +24,25 @@ _BOUNDS = {
 }
 
 
-def pool(group: Group, algo: Algo, episodes: list[Any], picker: Any) -> None:
+def fit(algo: Algo, dataset: Any) -> None:
+    """As d3rlpy would, on a dataset that all ranks hold."""
+    if isinstance(algo, TransformerAlgoBase):
+        utility.build_scalers_with_trajectory_slicer(algo, dataset)
+    else:
+        utility.build_scalers_with_transition_picker(algo, dataset)
+
+
+def pool(group: Group, algo: Algo, episodes: list[Any], dataset: Any) -> None:
+    def fit_own(scaler: Any, own: list[Any]) -> int:
+        if isinstance(algo, TransformerAlgoBase):
+            scaler.fit_with_trajectory_slicer(own, dataset.trajectory_slicer)
+            return sum(episode.size() for episode in own)
+        scaler.fit_with_transition_picker(own, dataset.transition_picker)
+        return sum(episode.transition_count for episode in own)
+
     for role in _ROLES:
         if scaler := getattr(algo, role):
-            _pool(group, scaler, episodes, picker)
+            _pool(group, scaler, episodes, fit_own)
 
 
 def require_same(group: Group, algo: Algo) -> None:
@@ -39,13 +56,13 @@ def require_same(group: Group, algo: Algo) -> None:
             )
 
 
-def _pool(group: Group, scaler: Any, episodes: list[Any], picker: Any) -> None:
+def _pool(group: Group, scaler: Any, episodes: list[Any], fit_own: Callable[[Any, list[Any]], int]) -> None:
     if scaler.built:
         return
     if type(scaler) is preprocessing.TupleObservationScaler:
         for index, inner in enumerate(scaler.observation_scalers):
             parts = [Episode(e.observations[index], e.actions, e.rewards, e.terminated) for e in episodes]
-            _pool(group, inner, parts, picker)
+            _pool(group, inner, parts, fit_own)
         return
     fields = ("mean", "std") if type(scaler) in _STANDARD else _BOUNDS.get(type(scaler))
     if fields is None:
@@ -53,11 +70,9 @@ def _pool(group: Group, scaler: Any, episodes: list[Any], picker: Any) -> None:
             f"The ranks hold different datasets, and hvdrl cannot pool the statistics of a "
             f"{type(scaler).__name__}. Give it fixed values, or load the whole dataset on every rank."
         )
-    scaler.fit_with_transition_picker(episodes, picker)
+    count = fit_own(scaler, episodes)
     own = [getattr(scaler, name) for name in fields]
-    ranks = group.gather(
-        "pool scalers", (sum(episode.transition_count for episode in episodes), *own)
-    ).values()
+    ranks = group.gather("pool scalers", (count, *own)).values()
     if type(scaler) in _STANDARD:
         merged = merge(
             None, (Moments(np.asarray(n), np.asarray(mean), np.square(std)) for n, mean, std in ranks)

@@ -15,6 +15,7 @@ _BENCHMARKS = {
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
     "split": ("split.run", ["d3rlpy"]),
+    "online": ("online.run", ["stable_baselines3"]),
     "network": ("network.run", []),
     "projection": ("cost_model.run", []),
 }

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.comm.group import Group
+from hvdrl.data.budget import Budget
 from hvdrl.data.shards import require_enough
 from hvdrl.errors import warn
 from hvdrl.fingerprint import fingerprint
@@ -22,13 +23,13 @@ class Host(Protocol):
     """What loaders need from the job."""
 
     options: Options
+    budget: Budget
     samples: int
 
     @property
     def training(self) -> bool: ...
     @property
     def steps(self) -> int: ...
-    def local_batch(self, configured: int) -> int: ...
     def note(self, topic: str, text: str) -> None: ...
 
 
@@ -80,7 +81,7 @@ class Loaders:
         ranks = len(self._group.active) if known.shared else 1
         if type(sampler) is not BatchSampler:
             return count_steps(len(sampler), ranks, False)
-        size = self._host.local_batch(sampler.batch_size)
+        size = self._host.budget.batch(sampler.batch_size)
         return count_steps(len(sampler.sampler), size * ranks, sampler.drop_last)  # type: ignore[arg-type]
 
     def batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
@@ -91,7 +92,7 @@ class Loaders:
             yield from sampler
             return
         plain = type(sampler) is BatchSampler
-        size = self._host.local_batch(sampler.batch_size) if plain else 0
+        size = self._host.budget.batch(sampler.batch_size) if plain else 0
         if not self._is_shared(loader):
             yield from self._counted(
                 BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler

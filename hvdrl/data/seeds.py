@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.comm.group import Group
 from hvdrl.data import streams
@@ -26,6 +27,7 @@ _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomStat
 class Seeds:
     def __init__(self, group: Group, patches: Patches) -> None:
         self.training = False
+        self.in_child = False
         self._group = group
         self._patches = patches
         self._shared_depth = 0
@@ -34,6 +36,7 @@ class Seeds:
         self._named: list[tuple[Any, Stream]] = []  # Generators, under names that ranks have in common.
         self._prune_at = 1024
         self._vector_envs: list[type] = []
+        self._apart = WeakIdKeyDictionary()
         self._entropy = self._share_streams(secrets.randbits(64))
         self._drawn = 0
         for module, name, keyword in [(random, "seed", "a"), (np.random, "seed", "seed")]:
@@ -62,10 +65,25 @@ class Seeds:
         if self.training and not self._shared_depth:
             keep = seed is None or self._group.rank == 0 or isinstance(seed, _GENERATORS)
             return seed if keep else derive(seed, self._group.rank)
-        if seed is None:
+        if seed is None and not self.in_child:  # Forked siblings would all count alike.
             self._drawn += 1
             return derive([self._entropy, self._drawn], 0)
         return seed
+
+    def fresh(self, owner: object) -> int | None:
+        """A seed for something whose generators are out of reach, as in worker processes.
+
+        It is given once per owner, and only where those generators should differ from rank 0's.
+        """
+        if (
+            not (self.training and self._group.rank)
+            or self._shared_depth
+            or self.in_child
+            or owner in self._apart
+        ):
+            return None
+        self._apart[owner] = True
+        return random.getrandbits(31)
 
     @contextmanager
     def shared(self) -> Iterator[None]:

@@ -33,6 +33,7 @@ def run(script: Script) -> None:
     from hvdrl import jobs
 
     sys.argv = [script.target, *script.arguments]
+    sys.orig_argv = [sys.executable, *["-m"] * script.is_module, *sys.argv]
     try:
         with jobs.running(script.options):
             namespace = _execute(script)  # Kept, so that the job's last check sees the script's models.

@@ -34,6 +34,10 @@ class Adapter:
         """Likewise, its optimizers."""
         return []
 
+    def is_local(self, module: Any) -> bool:
+        """Whether one of the library's modules holds a rank's own state, as an environment does."""
+        return False
+
     def check_version(self, library: ModuleType) -> None:
         if not self.requires:
             return

@@ -42,8 +42,8 @@ class Patches:
         """Wrap a function in its own module and in every module that imported it by name."""
         original = _find(module, name)
         patched = self.wrapped(original, wrapper)
-        _rebind(original, patched)
-        self.on_undo(lambda: _rebind(patched, original))
+        _rebind(name, original, patched)
+        self.on_undo(lambda: _rebind(name, patched, original))
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute. If other code replaces it in turn, undoing leaves that code's value."""
@@ -104,10 +104,12 @@ def _find(owner: Any, name: str) -> Any:
     return found
 
 
-def _rebind(old: object, new: object) -> None:
+def _rebind(usual: str, old: object, new: object) -> None:
+    """Installed libraries are searched under the usual name only: there are too many names in them."""
     for module in list(sys.modules.values()):
         if issubclass(type(module), ModuleType):
             # Not `vars(module)`: that would make a lazy module load itself.
             names = object.__getattribute__(module, "__dict__")
-            for name in [name for name, value in list(names.items()) if value is old]:
-                names[name] = new
+            for name in [usual] if "-packages" in str(names.get("__file__")) else list(names):
+                if names.get(name) is old:
+                    names[name] = new

@@ -30,6 +30,9 @@ class Registry:
             for part in (*adapter.modules(agent), *adapter.optimizers(agent))
         ]
 
+    def is_local(self, module: object) -> bool:
+        return any(adapter.is_local(module) for _, adapter in self._adapters)
+
     def _turn_on(self, entry: metadata.EntryPoint, library: ModuleType) -> None:
         adapter: Adapter = entry.load()()
         adapter.check_version(library)

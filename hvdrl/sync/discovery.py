@@ -21,7 +21,8 @@ _RANDOM_INITIALISERS = (
 
 
 class Discovery:
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, is_local: Callable[[Module], bool]) -> None:
+        self._is_local = is_local
         self._made: list[tuple[str, weakref.ref[Module]]] = []
         self._per_site: Counter[str] = Counter()
         self._initialised: set[int] = set()
@@ -59,7 +60,7 @@ class Discovery:
 
     def _roots(self) -> dict[str, Module]:
         alive = {label: module for label, ref in self._made if (module := ref()) is not None}
-        alive = {label: module for label, module in alive.items() if "_modules" in vars(module)}
+        alive = {label: m for label, m in alive.items() if "_modules" in vars(m) and not self._is_local(m)}
         inner = {id(child) for module in alive.values() for child in module.children()}
         return {
             label: module

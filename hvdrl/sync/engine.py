@@ -49,6 +49,8 @@ class Events:
     optimizer_built: Callable[[], None]
     first_step: Callable[[], None]
     checked: Callable[[], None]
+    is_local: Callable[[Any], bool]
+    """Not an event: whether a module holds a rank's own state, and is no part of the model."""
 
 
 class Engine:
@@ -67,7 +69,7 @@ class Engine:
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
         self._tuning = StepTuning()
-        self._discovery = Discovery(self.patches) if automatic else None
+        self._discovery = Discovery(self.patches, events.is_local) if automatic else None
         self.replicas = Replicas(lockstep, self._discovery)
         self.reducer = Reducer(lockstep, self.replicas.name)
         GradientHooks(self, self.patches)
@@ -135,6 +137,7 @@ class Engine:
                 path: thing
                 for path, thing in things.items()
                 if not isinstance(thing, Optimizer)
+                and not self._events.is_local(thing)
                 and (not isinstance(thing, Tensor) or (thing.requires_grad and thing.is_leaf))
             },
             strict,

@@ -35,17 +35,17 @@ class Replicas:
         self._normalisers: dict[str, tuple[Callable[[], Any], normalisers.Moments | None]] = {}
         self._rounds = 0
         self._names = WeakIdKeyDictionary()
+        self._admitted = WeakIdKeyDictionary()  # Not all of a member: a module can gain parts later.
 
     def admit(self, what: str, things: Mapping[str, Any], strict: bool = True) -> list[str]:
         """Give all ranks the leader's copy of these things, and of the modules made since the last call.
 
         Returns the names of parameters that had to be sent. Unless `strict`, ranks need not all have
-        the things. What is a member already is not sent again, since that would hide a drift.
+        the things. What has been admitted is not sent again, since that would hide a drift.
         """
         found = self._discovery.take(self._group, what) if self._discovery else {}
         self._rounds += 1
         self.learn_names({**found, **things}, better=False)
-        known = {id(piece) for piece in self._pieces().values()}
         members = {id(ref()) for ref in self._members.values()}
         # Optimizers first: their parameters are matched by position, whatever holds them.
         labelled = sorted({**found, **things}.items(), key=lambda item: not isinstance(item[1], Optimizer))
@@ -57,8 +57,11 @@ class Replicas:
                 self._members[f"{self._rounds}:{label}"] = weakref.ref(thing)
                 members.add(id(thing))
         pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
-        pieces = {key: piece for key, piece in copies.unique(pairs).items() if id(piece) not in known}
-        pieces = {key: piece for key, piece in pieces.items() if isinstance(piece, (Tensor, Optimizer))}
+        pieces = {
+            key: piece
+            for key, piece in copies.unique(pairs).items()
+            if isinstance(piece, (Tensor, Optimizer)) and piece not in self._admitted
+        }
         difference = copies.compare(self._group, what, pieces, self.names() if pieces else {})
         named = tuple(f"{self._rounds}:{label}" for label in things) if strict else ()
         wrong = [key for key in difference.shapes if isinstance(pieces[key], (Parameter, Optimizer))]
@@ -68,6 +71,9 @@ class Replicas:
         if wrong:
             self._explain(pieces, what, wrong)
         copies.make_equal(self._group, pieces, difference)
+        for key, piece in pieces.items():
+            if key not in difference.lonely:
+                self._admitted[piece] = True
         self._resend_initialised(pieces)
         self.track_normalisers(things)
         sent = [
@@ -114,9 +120,12 @@ class Replicas:
         self.merge_normalisers()
         pieces = self._pieces()
         difference = copies.compare(self._group, "compare the models", pieces, {})
-        trained = {
-            id(p) for o in pieces.values() if isinstance(o, Optimizer) for p in (o, *copies.parameters(o))
-        }
+        optimizers = [piece for piece in pieces.values() if isinstance(piece, Optimizer)]
+        # Noisy layers keep their noise in frozen parameters, which count as buffers.
+        params = [
+            p for o in optimizers for p in copies.parameters(o) if p.requires_grad or p.grad is not None
+        ]
+        trained = {*map(id, optimizers), *map(id, params)}
         # Whether it is trained is the leader's word: an optimizer may be gone on one rank only.
         own = [key for key in difference.values + difference.shapes if id(pieces[key]) in trained]
         drifted = (

@@ -24,7 +24,7 @@ from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
 SECONDS_PER_TEST = 240
 _HARNESS_ARGUMENTS = ("via", "job", "gpu")
-_verdicts = {}
+_verdicts, _seconds = {}, {}
 
 
 def pytest_configure(config):
@@ -68,7 +68,7 @@ def _launch_of(item):
 
 
 def _run_on_ranks(items):
-    """The launch stops at its first failure, and the tests after that one get another."""
+    """If the launch ends in the middle of a test, those after it get another."""
     ranks, via = items[0].callspec.params["world"]
     prefix, env = horovodrun(ranks, via)
     with tempfile.TemporaryDirectory(prefix="hvdrl-test-") as temporary:
@@ -80,7 +80,7 @@ def _run_on_ranks(items):
             *prefix,
             "-m",
             "pytest",
-            "-qx",
+            "-q",
             "--tb=short",
             "--color=no",
             "-p",
@@ -98,12 +98,13 @@ def _run_on_ranks(items):
     for item in items:
         own = sorted((r for r in reports if r["test"] == item.nodeid), key=lambda r: r["rank"])
         failures = [f"On rank {r['rank']}:\n{r['failure']}" for r in own if r["failure"]]
-        if len(own) < ranks and not failures:
-            failures = [f"The launch ended in this test. {ended}\n{stacks}"]
-        if item is items[-1] and not failures and (ended.code or ended.left):
+        if len(own) < ranks:
+            failures.append(f"The launch ended in this test. {ended}\n{stacks}")
+        elif item is items[-1] and not any(r["failure"] for r in reports) and (ended.code or ended.left):
             failures = [f"The launch did not end cleanly, and left {ended.left}. {ended}"]
         _verdicts[item.nodeid] = "\n\n".join(failures)
-        if failures:
+        _seconds[item.nodeid] = max((r["seconds"] for r in own), default=0)
+        if len(own) < ranks:
             break
 
 
@@ -131,8 +132,21 @@ def _run_here(item, mark):
         faulthandler.cancel_dump_traceback_later()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_logreport(report):
+    if report.when == "call":
+        report.duration = _seconds.get(report.nodeid, report.duration)  # Not that of its whole launch.
     if RESULTS and (report.when == "call" or report.failed):
         failure = "" if report.passed else f"{report.longreprtext}\n{report.capstderr[-3000:]}"
         with Path(RESULTS, f"{hvdrl.rank()}.jsonl").open("a") as log:
-            print(json.dumps({"test": report.nodeid, "rank": hvdrl.rank(), "failure": failure}), file=log)
+            print(
+                json.dumps(
+                    {
+                        "test": report.nodeid,
+                        "rank": hvdrl.rank(),
+                        "failure": failure,
+                        "seconds": report.duration,
+                    }
+                ),
+                file=log,
+            )

@@ -54,6 +54,15 @@ def test_modules_built_late_are_sent():
     assert_same_everywhere(head)
 
 
+def test_a_module_that_gains_parts_after_its_first_optimizer():
+    agent = nn.Module()
+    agent.actor = mlp(2, 1)
+    optimizers = [torch.optim.SGD(agent.actor.parameters())]
+    agent.critic = nn.ParameterList([torch.randn(2)])
+    optimizers.append(torch.optim.SGD(agent.critic.parameters()))
+    assert_same_everywhere(agent)
+
+
 def test_a_module_that_one_rank_builds_is_its_own():
     helper = mlp(5, 5) if hvdrl.rank() else None
     net = mlp(2, 1)

@@ -1,0 +1,15 @@
+"""Stable-Baselines3, sb3-contrib and the RL Zoo. Nothing is stored on a model, which `save` pickles whole."""
+
+from hvdrl.plugins.adapter import Adapter
+from hvdrl.plugins.patches import Patches
+
+
+class Sb3Adapter(Adapter):
+    requires = "stable-baselines3>=2.9,<2.10"
+
+    def install(self, patches: Patches) -> None:
+        from hvdrl.adapters.sb3 import envs, learning, outputs
+
+        learning.Learning(patches)
+        outputs.install(patches)
+        envs.install(patches)

@@ -1,0 +1,97 @@
+"""`learn`: every rank takes as many environment steps as the others, and the same decisions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common import utils
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.adapters.sb3.steering import Steering
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+_WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
+_SETTINGS = (bool, int, float, str)
+
+
+class Learning:
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+        self._buffer_types: set[type] = set()
+        self._models = 0
+        patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
+        patches.wrap(BaseAlgorithm, "_update_info_buffer", _count_episodes)
+        patches.wrap(BaseCallback, "on_step", _evaluate_on_main)
+        patches.wrap_everywhere(utils, "should_collect_more_steps", _collect_until_all_are_done)
+
+    def _set_up(
+        self,
+        original: Callable[..., Any],
+        model: Any,
+        total_timesteps: int,
+        callback: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, Any]:
+        job, name = jobs.require(), type(model).__name__
+        if job.together and _WITHOUT_OPTIMIZER & {cls.__name__ for cls in type(model).__mro__}:
+            raise hvdrl.UnsupportedError(
+                f"{name} writes its policy's weights without an optimizer, so each rank would train its own. "
+                "Run it in one process, or use PPO."
+            )
+        if isinstance(model, OnPolicyAlgorithm):
+            job.budget.on_policy_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
+        elif getattr(model, "replay_buffer", None) is not None:
+            job.budget.batch(model.batch_size)
+            self._watch_samples(type(model.replay_buffer))
+        job.attach([(name, model)])
+        total, steps = original(model, job.budget.steps(total_timesteps), callback, *args, **kwargs)
+        self._models += 1
+        if self._models == 1:
+            own = {key: v for key, v in vars(model).items() if isinstance(v, _SETTINGS) and key[0] != "_"}
+            job.run.params({"sb3": {"type": name, **own, "total_timesteps": total_timesteps}})
+        if model.logger.dir and model.tensorboard_log:
+            job.note("logs", model.logger.dir)
+        artifact = "model.zip" if self._models == 1 else f"model_{self._models}.zip"
+        return total, Steering(model, steps, may_stop=callback is not None, artifact=artifact)
+
+    def _watch_samples(self, buffer_type: type) -> None:
+        if buffer_type not in self._buffer_types:
+            self._buffer_types.add(buffer_type)
+            self._patches.wrap(buffer_type, "sample", partial(_sample, buffer_type))
+
+
+def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: int, *a: Any, **k: Any) -> Any:
+    if type(buffer) is kind:  # Not again for a subclass that calls `super()`.
+        job = jobs.require()
+        batch_size = job.budget.batch(batch_size)
+        job.samples += batch_size
+    return original(buffer, batch_size, *a, **k)
+
+
+def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any], dones: Any = None) -> None:
+    original(model, infos, dones)
+    for info in infos:
+        if episode := info.get("episode"):
+            jobs.require().episodes.add(episode["r"], episode["l"])
+
+
+def _evaluate_on_main(original: Callable[..., bool], callback: BaseCallback) -> bool:
+    if not isinstance(callback, EvalCallback) or world.group().rank == 0:
+        return original(callback)
+    callback.n_calls += 1
+    callback.num_timesteps = callback.model.num_timesteps
+    return True
+
+
+def _collect_until_all_are_done(original: Callable[..., bool], train_freq: Any, *a: Any, **k: Any) -> bool:
+    """With `train_freq` in episodes, a rank whose own have ended steps on until every rank's have."""
+    more = original(train_freq, *a, **k)
+    if train_freq.unit.value == "step":
+        return more
+    return any(world.group().gather("finish an episode", more).values())

@@ -1,0 +1,102 @@
+"""Stands between an algorithm's loop and its callback, which hears of every point where ranks must agree."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from hvdrl import jobs
+from hvdrl.comm import world
+
+_POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
+_SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
+_EVALUATION_RESULTS = ("best_mean_reward", "last_mean_reward", "evaluations_results", "evaluations_timesteps")
+
+
+class Steering:
+    def __init__(self, model: Any, callback: Any, may_stop: bool, artifact: str) -> None:
+        self._model = model
+        self._callback = callback
+        self._may_stop = may_stop
+        self._artifact = artifact
+        self._job = jobs.require()
+        self._on_policy = isinstance(model, OnPolicyAlgorithm)
+        self._in_rollout = self._unpooled = 0
+        self.update_locals = callback.update_locals
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._callback, name)
+
+    def on_rollout_start(self) -> None:
+        self._release_kl_limit()
+        self._in_rollout = 0
+        self._callback.on_rollout_start()
+
+    def on_step(self) -> bool:
+        """In an on-policy rollout ranks do not wait for each other: a stop reaches them at its last step."""
+        go_on = bool(self._callback.on_step())
+        self._job.episodes.steps += self._model.n_envs
+        self._in_rollout += 1
+        self._unpooled += 1
+        if self._may_stop and (not go_on or not self._on_policy or self._in_rollout == self._model.n_steps):
+            ranks = world.group().gather(
+                "ask the callbacks whether to stop", (go_on, self._model.num_timesteps)
+            )
+            if not all(answer for answer, _ in ranks.values()):
+                self._model.num_timesteps = min(steps for _, steps in ranks.values())
+                return False
+        return True
+
+    def on_rollout_end(self) -> None:
+        if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
+            self._unpooled = 0
+            self._job.pool()
+        self._callback.on_rollout_end()
+        if self._job.together and getattr(self._model, "target_kl", None) is not None:
+            self._model.target_kl = _KlLimit(self._model.target_kl)
+
+    def on_training_end(self) -> None:
+        self._release_kl_limit()
+        self._job.check()
+        for evaluation in _evaluations(self._callback):
+            own = {name: getattr(evaluation, name) for name in _EVALUATION_RESULTS}
+            vars(evaluation).update(world.group().broadcast("share an evaluation", own))
+        self._callback.on_training_end()
+        self._job.keep(self._artifact, self._model.save)
+        if normaliser := self._model.get_vec_normalize_env():
+            self._job.keep(self._artifact.replace(".zip", "_vecnormalize.pkl"), normaliser.save)
+
+    def _release_kl_limit(self) -> None:
+        if isinstance(getattr(self._model, "target_kl", None), _KlLimit):
+            self._model.target_kl = float(self._model.target_kl)
+
+
+class _KlLimit(float):
+    """PPO tests `kl > 1.5 * target_kl` in the middle of `train`. Through this, it holds if it does on any rank."""
+
+    def __rmul__(self, factor: Any) -> Any:
+        return _AnyAbove(factor * float(self))
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)
+
+
+class _AnyAbove:
+    __array_ufunc__ = None  # So that NumPy leaves the comparison to `__lt__`.
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+
+    def __lt__(self, kl: Any) -> bool:
+        return any(world.group().gather("test the KL limit", bool(kl > self._limit)).values())
+
+
+def _evaluations(callback: Any) -> Iterator[EvalCallback]:
+    if isinstance(callback, EvalCallback):
+        yield callback
+    children = (
+        callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
+    )
+    for child in filter(None, children):
+        yield from _evaluations(child)

@@ -1,0 +1,160 @@
+"""A trainer decides by its collectors' statistics, so every rank is given the same ones."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tianshou.algorithm import NPG, PSRL
+from tianshou.algorithm.algorithm_base import Algorithm, OnPolicyAlgorithm
+from tianshou.data import Batch, SequenceSummaryStats
+from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Trainer
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.adapters.tianshou.data import own_episodes
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+_POOL_EVERY = 500  # Environment steps.
+
+
+class Trainers:
+    def __init__(self, patches: Patches) -> None:
+        self._on_policy_update = False
+        self._runs = 0
+        patches.wrap(Algorithm, "_update", self._update)
+        patches.wrap(Trainer, "reset", _start)
+        patches.wrap(Trainer, "run", self._run)
+        patches.wrap(Trainer, "_collect_test_episodes", _test)
+        patches.wrap(Trainer, "_should_stop_training_early", _stop_together)
+        patches.wrap(OnlineTrainer, "_collect_training_data", _collect)
+        patches.wrap(OfflineTrainer, "__init__", _shard)
+        if jobs.require().together:
+            patches.wrap(Batch, "split", self._split)
+
+    def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        job = jobs.require()
+        result = original(trainer, *args, **kwargs)
+        job.check()
+        self._runs += 1
+        name = "model.pt" if self._runs == 1 else f"model_{self._runs}.pt"
+        job.keep(name, lambda path: torch.save(trainer.algorithm.state_dict(), path))
+        return result
+
+    def _update(
+        self,
+        original: Callable[..., Any],
+        algorithm: Any,
+        sample_size: int | None,
+        buffer: Any,
+        **kwargs: Any,
+    ) -> Any:
+        job = jobs.require()
+        _require_supported(algorithm)
+        if sample_size:
+            sample_size = job.budget.batch(sample_size)
+        job.samples += sample_size or (0 if buffer is None else len(buffer))
+        self._on_policy_update = isinstance(algorithm, OnPolicyAlgorithm)
+        try:
+            return original(algorithm, sample_size, buffer, **kwargs)
+        finally:
+            self._on_policy_update = False
+
+    def _split(
+        self,
+        original: Callable[..., Any],
+        batch: Any,
+        size: int,
+        shuffle: bool = True,
+        merge_last: bool = False,
+    ) -> Iterator[Any]:
+        """Each minibatch is a step. Where rollouts differ in length, all take as many as the shortest."""
+        if self._on_policy_update and shuffle:
+            whole, rest = divmod(len(batch), len(batch) if size == -1 else size)
+            own = max(1, whole + (rest > 0 and not merge_last))
+            fewest = min(world.group().gather("divide a rollout", own).values())
+            if fewest < own:
+                return (batch[part] for part in np.array_split(np.random.permutation(len(batch)), fewest))
+        return original(batch, size, shuffle, merge_last)
+
+
+def _require_supported(algorithm: Any) -> None:
+    while hasattr(algorithm, "wrapped_algorithm"):
+        algorithm = algorithm.wrapped_algorithm
+    if isinstance(algorithm, (NPG, PSRL)) and jobs.require().together:
+        raise hvdrl.UnsupportedError(
+            f"{type(algorithm).__name__} changes its policy without an optimizer, so each rank would train its "
+            "own. Run it in one process, or use PPO."
+        )
+
+
+def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    job, algorithm, params = jobs.require(), trainer.algorithm, trainer.params
+    _require_supported(algorithm)
+    name = type(algorithm).__name__
+    if isinstance(trainer, OnPolicyTrainer) and (
+        size := params.batch_size or params.collection_step_num_env_steps
+    ):
+        job.budget.on_policy_batch(size, name)
+    if isinstance(trainer, OnlineTrainer):
+        job.attach([(name, algorithm), ("training_collector", params.training_collector)])
+        own = job.budget.steps(params.epoch_num_steps)
+        if own != params.epoch_num_steps and not isinstance(params.epoch_num_steps, _Share):
+            trainer.params = dataclasses.replace(params, epoch_num_steps=_Share(own))
+    else:
+        job.attach([(name, algorithm)])
+    original(trainer, *args, **kwargs)
+
+
+class _Share(int):
+    """Marks a number of steps that has been divided already, for a trainer that runs again."""
+
+
+def _shard(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(trainer, *args, **kwargs)
+    if jobs.require().together:
+        trainer._buffer = own_episodes(trainer._buffer)
+
+
+def _collect(original: Callable[..., Any], trainer: Any) -> Any:
+    job, stats = jobs.require(), original(trainer)
+    job.episodes.steps += stats.n_collected_steps
+    for episode_return, length in zip(stats.returns, stats.lens, strict=True):
+        job.episodes.add(np.mean(episode_return), length)
+    _pool(stats)
+    if trainer._env_step % _POOL_EVERY + stats.n_collected_steps >= _POOL_EVERY:
+        job.pool()
+    return stats
+
+
+def _test(original: Callable[..., Any], trainer: Any) -> Any:
+    """Every rank plays the test episodes, and the score is that of them all."""
+    job = jobs.require()
+    job.check()
+    stats = original(trainer)
+    _pool(stats)
+    job.run.metrics({"hvdrl/test_return": stats.returns_stat.mean}, trainer._env_step)
+    return stats
+
+
+def _pool(stats: Any) -> None:
+    """The episodes become those of all ranks. The steps become the mean, which sets the number of updates."""
+    group = world.group()
+    if group.size == 1:
+        return
+    ranks = group.gather(
+        "pool what was collected", (stats.n_collected_steps, stats.returns, stats.lens)
+    ).values()
+    stats.n_collected_steps = sum(steps for steps, _, _ in ranks) // len(ranks)
+    if played := [(returns, lens) for _, returns, lens in ranks if len(lens)]:
+        stats.returns, stats.lens = map(np.concatenate, zip(*played, strict=True))
+        stats.n_collected_episodes = len(stats.lens)
+        stats.returns_stat, stats.lens_stat = map(
+            SequenceSummaryStats.from_sequence, (stats.returns, stats.lens)
+        )
+
+
+def _stop_together(original: Callable[..., bool], trainer: Any, **kwargs: Any) -> bool:
+    return any(world.group().gather("ask stop_fn", bool(original(trainer, **kwargs))).values())

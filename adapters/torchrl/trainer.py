@@ -1,0 +1,96 @@
+"""TorchRL's `Trainer`: agreed frame counts and stops, and one log and checkpoint."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.adapters.torchrl.statistics import joined
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+
+def install(patches: Patches, module: ModuleType) -> None:
+    job = jobs.require()
+    patches.wrap(module.Trainer, "train", _train)
+    if job.together:
+        patches.wrap(module.Trainer, "_process_optim_batch_hook", _next_batch)
+        patches.wrap(module.RewardNormalizer, "update_reward_stats", _update_from_all)
+    patches.wrap(module.Trainer, "_pre_steps_log_hook", _agree_on_frames)
+    patches.wrap(module.Trainer, "_post_steps_log_hook", _agree_on_stop)
+    if job.group.rank:
+        patches.wrap(module.Trainer, "_save_trainer", lambda original, trainer: None)
+
+
+def install_csv_logger(patches: Patches, module: ModuleType) -> None:
+    def log_scalar(
+        original: Callable[..., None], logger: Any, name: str, value: Any, step: Any = None
+    ) -> None:
+        original(logger, name, value, step)
+        jobs.require().run.metrics({name: value}, step)
+
+    def elsewhere(
+        original: Callable[..., None], logger: Any, exp_name: str, log_dir: Any = None, *a: Any, **k: Any
+    ) -> None:
+        scratch = tempfile.mkdtemp(prefix="hvdrl-logs-")
+        patches.on_undo(partial(shutil.rmtree, scratch, ignore_errors=True))
+        original(logger, exp_name, scratch, *a, **k)
+
+    if jobs.require().group.rank:
+        patches.wrap(module.CSVLogger, "__init__", elsewhere)
+        for name in ("log_scalar", "log_video", "log_hparams"):
+            patches.wrap(module.CSVLogger, name, lambda *args, **kwargs: None)
+    else:
+        patches.wrap(module.CSVLogger, "log_scalar", log_scalar)
+
+
+def _train(original: Callable[..., Any], trainer: Any) -> Any:
+    job = jobs.require()
+    if job.together and (trainer.async_collection or trainer.learner_backend != "local"):
+        raise hvdrl.UnsupportedError(
+            "A Trainer with async_collection=True, or a remote learner_backend, takes a different number of steps "
+            "on each rank. Leave those arguments at their defaults."
+        )
+    job.attach([("loss_module", trainer.loss_module)])
+    whole, trainer.total_frames = trainer.total_frames, job.budget.steps(trainer.total_frames)
+    try:
+        result = original(trainer)
+    finally:
+        trainer.total_frames = whole
+    job.check()
+    job.keep("model.pt", lambda path: torch.save(trainer.loss_module.state_dict(), path))
+    return result
+
+
+def _agree_on_frames(original: Callable[..., None], trainer: Any, batch: Any) -> None:
+    """Whole trajectories make each rank's batch another length."""
+    counts = world.group().gather("count frames", trainer.collected_frames).values()
+    trainer.collected_frames = sum(counts) // len(counts)
+    jobs.require().pool()
+    original(trainer, batch)
+
+
+def _agree_on_stop(original: Callable[..., None], trainer: Any, batch: Any) -> None:
+    original(trainer, batch)
+    trainer._stop_training = any(world.group().gather("ask whether to stop", trainer._stop_training).values())
+
+
+def _next_batch(original: Callable[..., Any], trainer: Any, batch: Any) -> Any:
+    """An epoch ends when any rank's sampler has run out."""
+    try:
+        sampled = original(trainer, batch)
+    except StopIteration:
+        sampled = None
+    return sampled if all(world.group().gather("sample a batch", sampled is not None).values()) else None
+
+
+def _update_from_all(original: Callable[..., None], normaliser: Any, batch: Any) -> None:
+    rewards, mask = batch.get(normaliser.reward_key), batch.get(("collector", "mask"), None)
+    pooled = joined("update a reward normaliser", (rewards if mask is None else rewards[mask]).flatten())
+    original(normaliser, type(batch)({normaliser.reward_key: pooled}, batch_size=[]))

@@ -1,0 +1,65 @@
+"""How much of a configured batch, or of a configured number of environment steps, falls to this rank."""
+
+from typing import TYPE_CHECKING
+
+from hvdrl.errors import UnsupportedError
+from hvdrl.frames import call_site
+
+if TYPE_CHECKING:
+    from hvdrl.job import Job
+
+
+class Budget:
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self._batch_known = self._steps_known = False
+
+    def batch(self, configured: int) -> int:
+        """How many samples this rank takes per step, where one process would take `configured`."""
+        job, ranks = self._job, self._ranks
+        split = job.options.batch == "split"
+        if split and configured % ranks:
+            raise ValueError(
+                f"{call_site()}: batch='split' cannot divide a batch of {configured} among {ranks} ranks. "
+                f"Use a multiple of {ranks}, such as {configured + -configured % ranks}, or batch='per_rank'."
+            )
+        own = configured // ranks if split else configured
+        if not self._batch_known and (job.together or not job.engine):
+            self._batch_known = True
+            job.note("batch", f"{own} per rank, {own * ranks} per step")
+            job.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": own * ranks})
+        return own
+
+    def on_policy_batch(self, configured: int, algorithm: str) -> None:
+        """For an algorithm that goes through its whole rollout, where smaller batches would mean more steps."""
+        if self._job.options.batch == "split" and self._ranks > 1:
+            raise UnsupportedError(
+                f"batch='split' is not supported for {algorithm}, whose batches are parts of a rollout. "
+                "Divide its rollout length and its batch size by hvdrl.size() yourself."
+            )
+        self.batch(configured)
+
+    def steps(self, configured: int, unit: int = 1) -> int:
+        """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
+        self._steps_known = True
+        if self._job.options.timesteps == "per_rank" or self._ranks == 1:
+            return configured
+        return int(-(-configured // (self._ranks * unit)) * unit)
+
+    def require_honoured(self) -> None:
+        """At the first step: an option that nothing has acted on must not pass in silence."""
+        options = self._job.options
+        if options.batch == "split" and not self._batch_known:
+            raise UnsupportedError(
+                f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
+                "the batch, and this step used neither. Draw batch_size // hvdrl.size() samples yourself."
+            )
+        if options.timesteps == "split" and not self._steps_known and not self._batch_known:
+            raise UnsupportedError(
+                f"{call_site()}: timesteps='split' needs an adapter's online training loop, and this step is in "
+                "none. Divide the number of steps by hvdrl.size() yourself."
+            )
+
+    @property
+    def _ranks(self) -> int:
+        return self._job.group.size if self._job.together else 1
