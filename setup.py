@@ -20,7 +20,7 @@ setup(
         "click>=8.1",
         "mlflow>=3.1",
         "mpi4py>=4.0",
-        "numpy>=1.24",
+        "numpy>=1.25",
         "packaging",
         "psutil",
         "threadpoolctl",

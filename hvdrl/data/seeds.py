@@ -1,6 +1,5 @@
 """One rule: until training starts every rank draws the same numbers, and from then on its own."""
 
-import gc
 import random
 import secrets
 import sys
@@ -128,10 +127,8 @@ class Seeds:
             for _, stream in self._named:
                 streams.fork(stream, rank)
             streams.fork_torch(rank)
-            kinds = tuple(self._vector_envs)
-            for envs in (
-                [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)] if kinds else []
-            ):
+            kinds = [kind for base in self._vector_envs for kind in streams.with_subclasses(base)]
+            for envs in streams.instances(kinds) if kinds else []:
                 if not envs.closed and hasattr(envs, "get_attr"):  # Their generators live in the workers.
                     generators = list(envs.get_attr("np_random"))
                     for generator in generators:

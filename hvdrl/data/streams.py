@@ -3,6 +3,8 @@
 import gc
 import random
 import zlib
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,15 +47,21 @@ def derive(seed: Any, rank: int, bits: int = 32) -> int:
 
 def existing() -> list[Stream]:
     """Every NumPy and Python generator in the process, however it was made, the global ones too."""
-    kinds: dict[type, bool] = {}
-    found = []
-    for thing in gc.get_objects():
-        kind = type(thing)
-        if kind not in kinds:
-            kinds[kind] = issubclass(kind, np.random.BitGenerator) or kind is random.Random
-        if kinds[kind]:
-            found.append(thing)
-    return found
+    found = instances([random.Random, *with_subclasses(np.random.BitGenerator)])
+    # `gc.freeze()` hides what exists by then.
+    found += [vars(random)["_inst"], np.random.mtrand._rand._bit_generator]
+    return list({id(stream): stream for stream in found}.values())
+
+
+def instances(kinds: Iterable[type]) -> list[Any]:
+    """Of exactly these types. A process holds millions of objects, so no Python runs for each."""
+    things = gc.get_objects()
+    return list(compress(things, map(set(map(id, kinds)).__contains__, map(id, map(type, things)))))
+
+
+def with_subclasses(kind: type) -> list[type]:
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
 def state(stream: Stream) -> Any:

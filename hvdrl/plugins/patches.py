@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -13,6 +14,7 @@ from hvdrl.plugins.imports import Callback, ImportWatch
 
 Wrapper = Callable[..., Any]
 _ABSENT = object()
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Patches:
@@ -110,6 +112,7 @@ def _rebind(usual: str, old: object, new: object) -> None:
         if issubclass(type(module), ModuleType):
             # Not `vars(module)`: that would make a lazy module load itself.
             names = object.__getattribute__(module, "__dict__")
-            for name in [usual] if "-packages" in str(names.get("__file__")) else list(names):
+            file = str(names.get("__file__"))
+            for name in [usual] if "-packages" in file or file.startswith(_STANDARD_LIBRARY) else list(names):
                 if names.get(name) is old:
                     names[name] = new

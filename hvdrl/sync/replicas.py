@@ -57,7 +57,7 @@ class Replicas:
                 self._members[f"{self._rounds}:{label}"] = weakref.ref(thing)
                 members.add(id(thing))
         pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
-        pieces = {
+        pieces: dict[str, Any] = {
             key: piece
             for key, piece in copies.unique(pairs).items()
             if isinstance(piece, (Tensor, Optimizer)) and piece not in self._admitted

@@ -10,6 +10,7 @@ same ranks and transport share one `horovodrun`, which runs pytest again.
 
 import faulthandler
 import functools
+import gc
 import json
 import os
 import tempfile
@@ -113,6 +114,7 @@ def pytest_collection_modifyitems(items):
     if RESULTS:
         by_id = {item.nodeid: item for item in items}
         items[:] = [by_id[name] for name in json.loads(Path(RESULTS, "tests.json").read_text())]
+        gc.freeze()  # Each job scans the heap for generators, and the libraries' objects are most of it.
 
 
 def _run_here(item, mark):

@@ -24,6 +24,7 @@ class Pendulum(envs.EnvBase):
         super().__init__()
         self.task = gym.make("Pendulum-v1")
         self.observation_spec, self.action_spec = Composite(observation=Unbounded(3)), Unbounded(1)
+        self.reward_spec = Unbounded(1)
 
     def _set_seed(self, seed):
         self.task.reset(seed=seed)
@@ -128,6 +129,12 @@ def dreamer_actor(kind):
     return loss, lambda: TensorDict({"state": torch.randn(8, 3), "belief": torch.randn(8, 1)}, [8])
 
 
+def action_chunks():
+    heads = Wired(lambda x: (x[:, :2, None], x[:, 2:3], x[:, 3:]), ["out"], ["action_pred", "mu", "log_var"])
+    loss = objectives.ACTLoss(TensorDictSequential(wired(3, 4, ["observation"], ["out"]), heads))
+    return loss, lambda: transitions(8).set(loss.tensor_keys.action_chunk, torch.randn(8, 2, 1))
+
+
 def flow_q_learning():
     flow = modules.FlowMatchingPolicy(nn.Linear(5, 1), action_dim=1)
     critic = wired(4, 1, ["observation", "action"], ["state_action_value"])
@@ -192,6 +199,7 @@ RECIPES = {
         name: partial(dreamer_actor, getattr(objectives, name))
         for name in ("DreamerActorLoss", "DreamerV3ActorLoss")
     },
+    "ACTLoss": action_chunks,
     "FQLLoss": flow_q_learning,
     "TdMpc2Loss": latent_planning,
     "WorldModelLoss": lambda: (

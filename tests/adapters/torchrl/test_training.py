@@ -149,7 +149,9 @@ def test_a_trainer_that_one_rank_stops(monkeypatch):
 def test_one_process_is_the_plain_library():
     def seeded():
         torch.manual_seed(0)
-        loss, _ = train_ddpg(pendulum(envs.VecNormV2(["observation"])))
+        env = pendulum(envs.VecNormV2(["observation"]))
+        env.set_seed(0)
+        loss, _ = train_ddpg(env)
         return list(loss.parameters()), torch.rand(1)
 
     torch.testing.assert_close(hvdrl.distribute(seeded, tracking=False)(), seeded(), rtol=0, atol=0)
