@@ -6,7 +6,7 @@ SEED ?= 0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup demo test check-nccl-build lint format bench clean
+.PHONY: setup demo test test-slow check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
 
@@ -19,7 +19,10 @@ demo: setup
 	@echo "To see the run: $(VENV)/bin/mlflow ui --backend-store-uri sqlite:///mlflow.db, then open http://127.0.0.1:5000"
 
 test: setup
-	bash scripts/isolate.sh python -m pytest $(ARGS)
+	bash scripts/isolate.sh python -m pytest -m "not slow" $(ARGS)
+
+test-slow: setup
+	bash scripts/isolate.sh python -m pytest -m slow $(ARGS)
 
 check-nccl-build: setup
 	PYTHON="$(PYTHON)" bash scripts/check_nccl_build.sh .venv-cuda

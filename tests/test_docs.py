@@ -60,6 +60,7 @@ def test_the_adapter_example(launch, folder):
     assert (ended.code, (folder / "saves.txt").read_text()) == (0, "saved"), ended
 
 
+@pytest.mark.slow
 def test_the_readmes_script(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("README.md")))
     assert (ended.code, "3 x Adam" in ended.err, (folder / "sac.d3").exists()) == (0, True, True), ended

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.processes import ROOT, hvdrl_run
 
+pytestmark = pytest.mark.slow
+
 SHORT = {
     "sb3_gymnasium.py": ("--steps 512 --episodes 1", "1 x Adam"),
     "tianshou_cartpole.py": ("--epochs 1 --steps 512", "1 x Adam"),

@@ -78,7 +78,7 @@ def test_her():
     assert_distinct(experience(model))
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 @pytest.mark.parametrize("name", ["PPO", "RecurrentPPO", "MaskablePPO"])
 def test_target_kl_trips_on_one_rank_only(name):
     limit = of_rank(1e9, 1e-9)
@@ -89,7 +89,7 @@ def test_target_kl_trips_on_one_rank_only(name):
     assert (model.target_kl, type(model.target_kl)) == (limit, float)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 def test_training_after_episodes_of_different_lengths():
     env = gym.make("Pendulum-v1", max_episode_steps=of_rank(7, 11))
     model = create("TD3", env, train_freq=(1, "episode"), gradient_steps=-1, learning_starts=15)
@@ -98,7 +98,7 @@ def test_training_after_episodes_of_different_lengths():
     assert (model.num_timesteps, model._n_updates) == (33, 22)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 @pytest.mark.parametrize(("name", "stopped_at"), [("PPO", 21), ("SAC", 21)])
 def test_a_callback_that_stops_one_rank_and_a_second_learn(name, stopped_at):
     model = create(name)

@@ -38,7 +38,7 @@ def test_dealing_keeps_every_sample_and_equal_steps(seed):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
 def test_each_pass_is_disjoint_complete_and_shuffled(workers):
-    loader = DataLoader(range(41), batch_size=4, shuffle=True, num_workers=workers)
+    loader = DataLoader(range(41), batch_size=4, shuffle=True, num_workers=workers, multiprocessing_context="fork" if workers else None)
     passes = [hvdrl.gather(numbers(loader)) for _ in range(2)]
     for ranks in passes:
         assert sorted(sample for own in ranks for batch in own for sample in batch) == list(range(41))
@@ -100,5 +100,5 @@ class Joiner(Dataset):
 @pytest.mark.ranks
 def test_a_worker_cannot_join_the_job():
     with pytest.raises(hvdrl.UnsupportedError, match="child process is not part of the job"):
-        list(DataLoader(Joiner(), num_workers=1))
+        list(DataLoader(Joiner(), num_workers=1, multiprocessing_context="fork"))
     assert hvdrl.sum(1) == 2

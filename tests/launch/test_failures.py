@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support import tracking
-from tests.support.processes import Launch, horovodrun, hvdrl_run, write_script
+from tests.support.processes import Launch, horovodrun, hvdrl_run, slow, write_script
 
 PROMISED_SECONDS = 15
 LOOP = """
@@ -37,7 +37,7 @@ def assert_ended_in_time(ended, folder):
     assert ended.at - (folder / "fault").stat().st_mtime < PROMISED_SECONDS
 
 
-@pytest.mark.parametrize("via", ["mpi", "horovod", "gloo"])
+@pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("gloo")])
 def test_an_exception(launch, folder, via):
     prefix, env = horovodrun(2, via)
     ended = launch(*prefix, script(folder, "raise ValueError('x')"), env=env, tracking=True, settle=30)
@@ -49,21 +49,21 @@ def test_an_exception(launch, folder, via):
     assert "Rank 1 failed: ValueError: x" in tracking.artifact(run, "failure.txt").read_text()
 
 
-@pytest.mark.parametrize("via", ["mpi", "gloo"])
+@pytest.mark.parametrize("via", ["mpi", slow("gloo")])
 def test_an_exit_while_the_other_rank_is_busy(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "sys.exit(5)", meanwhile="time.sleep(600)"))
     assert_ended_in_time(ended, folder)
     assert (ended.code, "rank 1 failed" in ended.err) == (5, True), ended
 
 
-@pytest.mark.parametrize("via", ["mpi", "horovod", "gloo"])
+@pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("gloo")])
 def test_kill_9(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "os.kill(os.getpid(), 9)"))
     assert_ended_in_time(ended, folder)
     assert "rank 1" in ended.err, ended
 
 
-@pytest.mark.parametrize("via", ["mpi", "horovod"])
+@pytest.mark.parametrize("via", ["mpi", slow("horovod")])
 def test_ranks_at_different_optimizers(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "other.step()"))
     assert_ended_in_time(ended, folder)
@@ -79,6 +79,7 @@ def test_timeout_ends_a_wait_and_shows_the_late_rank(launch, folder):
     assert "time.sleep(600)" in ended.err
 
 
+@pytest.mark.slow
 def test_a_wait_outlasts_gloos_own_limit(launch, folder):
     ended = launch(*hvdrl_run(2, "gloo"), script(folder, "pass", meanwhile="time.sleep(33)"))
     assert ended.code == 0, ended
@@ -87,7 +88,7 @@ def test_a_wait_outlasts_gloos_own_limit(launch, folder):
 
 
 @pytest.mark.parametrize(
-    ("via", "number"), [("mpi", signal.SIGINT), ("gloo", signal.SIGTERM), ("mpi", signal.SIGKILL)]
+    ("via", "number"), [("mpi", signal.SIGINT), slow("gloo", signal.SIGTERM), slow("mpi", signal.SIGKILL)]
 )
 def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
     job = Launch([*hvdrl_run(2, via), "--no-tracking", script(folder, "time.sleep(600)")], folder)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import WITHOUT_HVDRL, horovodrun, write_script
+from tests.support.processes import WITHOUT_HVDRL, horovodrun, slow, write_script
 
 AGENT = """
 import copy, os, pickle, random, sys, numpy as np, torch
@@ -28,7 +28,7 @@ class Agent:
 """
 
 
-@pytest.mark.parametrize("form", ["hvdrl.distribute(Agent)()", "hvdrl.distribute(Agent())"])
+@pytest.mark.parametrize("form", ["hvdrl.distribute(Agent)()", slow("hvdrl.distribute(Agent())")])
 def test_one_model_that_loads_without_hvdrl(launch, folder, form):
     write_script(folder, AGENT, "agent.py")
     source = f"""

@@ -42,8 +42,7 @@ def test_a_module_under_horovodrun(launch, folder):
     prefix, _ = horovodrun(2)
     ended = launch(*prefix, "-m", "hvdrl", "run", "-m", "agents", "x y")
     assert ended.code == 0, ended
-    (line,) = ended.out.splitlines()
-    argv, path, weight = json.loads(line.partition(":")[2])
+    argv, path, weight = json.loads(ended.out.replace("[1,0]<stdout>:", ""))
     assert (argv, path, weight) == ([str(folder / "agents/__main__.py"), "x y"], str(folder), -1.5)
 
 

@@ -73,7 +73,7 @@ def everything():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-@pytest.mark.ranks(job=False)
+@pytest.mark.ranks(job=False, via=["mpi"])
 def test_no_patch_is_left(fails, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     import d3rlpy  # noqa: F401

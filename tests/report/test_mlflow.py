@@ -3,6 +3,8 @@
 import math
 import sys
 
+import pytest
+
 from tests.support import tracking
 from tests.support.processes import horovodrun, hvdrl_run, write_script
 
@@ -81,6 +83,7 @@ def test_a_run_whose_ranks_were_killed(launch, folder):
     assert (run.info.status, run.data.metrics["reached"]) == ("KILLED", 1)
 
 
+@pytest.mark.slow
 def test_a_store_that_cannot_be_written_loses_nothing(launch, folder):
     blocked = folder / "store"
     blocked.touch()

@@ -11,11 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 HVDRL = [str(BIN / "hvdrl")]
 WITHOUT_HVDRL = "import sys; sys.modules.update(hvdrl=None, horovod=None, mpi4py=None)\n"
+
+
+def slow(*values):
+    """A parameter that repeats a check in another setting."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def horovodrun(ranks, via="mpi"):

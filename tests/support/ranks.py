@@ -3,7 +3,7 @@
     @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"], batch="split")
 
 The test's body runs on every rank, in a folder that they share, inside a job with the given options;
-`job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs.
+launches that are not in `usual` are marked slow. `job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs.
 It passes if it passes on every rank. All selected tests with the
 same ranks and transport share one `horovodrun`, which runs pytest again.
 """
@@ -24,12 +24,13 @@ from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
 SECONDS_PER_TEST = 240
-_HARNESS_ARGUMENTS = ("via", "job", "gpu")
+_HARNESS_ARGUMENTS = ("via", "usual", "job", "gpu")
+_USUAL = ("mpi2", "horovod2", "gloo2", "mpi3")
 _verdicts, _seconds = {}, {}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*counts, via, job, gpu, **options): runs on real ranks")
+    config.addinivalue_line("markers", "ranks(*counts, via, usual, job, gpu, **options): runs on real ranks")
 
 
 @pytest.fixture
@@ -43,7 +44,12 @@ def pytest_generate_tests(metafunc):
         worlds = [(n, via) for n in mark.args or [2] for via in mark.kwargs.get("via", ["mpi", "horovod"])]
         if "world" not in metafunc.fixturenames:
             metafunc.fixturenames.append("world")
-        metafunc.parametrize("world", worlds, ids=[f"{via}{n}" for n, via in worlds], indirect=True)
+        usual = mark.kwargs.get("usual", _USUAL)
+        worlds = [
+            pytest.param((n, via), id=f"{via}{n}", marks=[] if f"{via}{n}" in usual else [pytest.mark.slow])
+            for n, via in worlds
+        ]
+        metafunc.parametrize("world", worlds, indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)

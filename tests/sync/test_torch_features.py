@@ -20,7 +20,7 @@ from tests.support.models import (
     weight,
 )
 
-pytestmark = pytest.mark.ranks
+pytestmark = pytest.mark.ranks(usual=["mpi2"])
 
 
 def subclasses(module, base):

@@ -60,7 +60,7 @@ def test_a_transformer_pools_the_scalers_of_ranks_own_files():
     assert algo.observation_scaler.std == pytest.approx(whole.std, rel=1e-5)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 def test_online_updates_start_when_every_buffer_is_ready():
     # A truncated episode's last step is no transition, so rank 1's buffer fills more slowly.
     env = gym.make("Pendulum-v1", max_episode_steps=of_rank(200, 3))

@@ -21,7 +21,7 @@ from tests.adapters.d3rlpy.support import (
 )
 from tests.support.models import assert_distinct, of_rank, warns_on_main
 
-pytestmark = pytest.mark.ranks
+pytestmark = pytest.mark.ranks(usual=["mpi2"])
 
 
 def fit(algo, dataset, steps=4, **options):
@@ -46,7 +46,7 @@ def test_every_tensor_is_identical_during_training(name):
     assert moved == set(vars(algo.impl.modules))
 
 
-@pytest.mark.ranks(via=["gloo"])
+@pytest.mark.ranks(via=["gloo"], usual=[])
 def test_a_gloo_launch():
     fit(create("CQL"), buffer(), callback=compare_ranks)
 

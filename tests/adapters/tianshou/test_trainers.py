@@ -71,7 +71,7 @@ def test_an_offline_buffer_is_sharded():
     assert first.isdisjoint(second)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 @pytest.mark.parametrize("name", ["PPO", "DQN"])
 def test_episodes_of_different_lengths_normalisers_and_a_stop_on_one_rank(name):
     length = of_rank(4, 7)
@@ -104,7 +104,7 @@ def test_episodes_of_different_lengths_normalisers_and_a_stop_on_one_rank(name):
 
 @on_ranks
 def test_workers_seeded_before_training_explore_apart():
-    envs = SubprocVectorEnv([TASKS["continuous"]] * 2)
+    envs = SubprocVectorEnv([TASKS["continuous"]] * 2, context="fork")
     envs.seed(1)
     gatherer = collector(RECIPES["SAC"][1](), envs)
     gatherer.collect(n_step=8, random=True, reset_before_collect=True)

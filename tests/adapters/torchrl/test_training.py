@@ -116,7 +116,7 @@ def test_the_kl_penalty_follows_the_mean_kl():
     assert loss.beta.item() == 2
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(usual=["mpi2"])
 def test_a_trainer_that_one_rank_stops(monkeypatch):
     monkeypatch.setenv("CKPT_BACKEND", "torch")
     policy = actor()
