@@ -47,7 +47,7 @@ def fit(name: str, ddp: bool, stopwatch: Stopwatch) -> None:
 def main(how: str, *names: str) -> None:
     if how == "ddp":
         d3rlpy.seed(d3rlpy.distributed.init_process_group("gloo"))
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(settling=1)
     for name in names:
         fit(name, how == "ddp", stopwatch)
     if how == "ddp":

@@ -140,7 +140,7 @@ def alternate(contenders: Mapping[str, Contender], rounds: int, steps: int) -> d
         contender.wait_until_ready()
     for contender in contenders.values():
         contender.take_round(steps)
-    for _ in range(40):  # MLflow's writer may still be starting.
+    for _ in range(20):  # MLflow's writer may still be starting.
         if psutil.cpu_percent(0.5) < 20:
             break
     results: dict[str, list[list[Round]]] = {name: [] for name in contenders}

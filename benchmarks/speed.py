@@ -13,14 +13,15 @@ from hvdrl.benchmarks.rounds import Entry, Round, alternate, started
 Results = Mapping[str, Sequence[Sequence[Round]]]
 
 OURS, DDP, APART, ALONE = "hvdrl", "DDP", "no communication", "one process"
-STEPS = {"SAC": 50, "DDPG": 100, "CQL": 8}  # About half a second a round.
+STEPS = {"SAC": 20, "DDPG": 35, "CQL": 4}  # About half a second a round.
 
 
 def d3rlpy(ranks: int, rounds: int, plots: Path | None, names: Sequence[str] = tuple(STEPS)) -> None:
     with started(_entries(ranks, "d3rlpy_fit", *names)) as contenders:
-        results = {name: alternate(contenders, rounds, STEPS[name]) for name in names}
-    for name, result in results.items():
-        _show(f"d3rlpy's {name}", result, ranks)
+        results = {}
+        for name in names:
+            results[name] = alternate(contenders, rounds, STEPS[name])
+            _show(f"d3rlpy's {name}", results[name], ranks)
     if plots:
         _plot(results, ranks, plots / "speed.png")
 

@@ -25,7 +25,7 @@ _BENCHMARKS = {
 @click.argument("names", nargs=-1, type=click.Choice(list(_BENCHMARKS)))
 @click.option("-np", "--num-proc", "ranks", type=click.IntRange(min=2), default=2, show_default=True)
 @click.option(
-    "--rounds", type=click.IntRange(min=1), default=30, show_default=True, help="Of each contender."
+    "--rounds", type=click.IntRange(min=1), default=20, show_default=True, help="Of each contender."
 )
 @click.option(
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."

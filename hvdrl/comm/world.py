@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import torch
 
-from hvdrl.comm import children, devices
+from hvdrl.comm import allocator, children, devices
 from hvdrl.comm.group import Group
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.comm.placement import Placement, placement
@@ -46,6 +46,8 @@ class World:
                 "Start the job with horovodrun or `hvdrl run`; under Slurm, use `srun --mpi=pmix`."
             )
         children.mark_as_rank()
+        if not self._gpu:
+            allocator.keep_freed_memory()
         self._horovod = HorovodTransport(self._hvd, "gradients")
         control = self._channel("control")
         self.watchdog = Watchdog(place, self._channel("watchdog"))

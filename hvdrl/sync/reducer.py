@@ -189,4 +189,4 @@ class Reducer:
 def _digest(gradients: FlatGradients) -> int | None:
     """None for all zeros, which says nothing about the data."""
     flats = [buffer.flat for buffer in gradients.buffers]
-    return sum(map(checksum, flats)) if any(flat.any() for flat in flats) else None
+    return sum(map(checksum, flats)) if any(flat.count_nonzero() for flat in flats) else None

@@ -3,9 +3,9 @@
     @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"], batch="split")
 
 The test's body runs on every rank, in a folder that they share, inside a job with the given options;
-launches that are not in `usual` are marked slow. `job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs.
-It passes if it passes on every rank. All selected tests with the
-same ranks and transport share one `horovodrun`, which runs pytest again.
+`job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs. It passes if it passes on every
+rank. All selected tests with the same ranks and transport share one `horovodrun`, which runs pytest again.
+Those that `usual` does not list are marked slow.
 """
 
 import faulthandler
