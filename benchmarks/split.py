@@ -13,7 +13,7 @@ import hvdrl
 from hvdrl.benchmarks import tables
 from hvdrl.benchmarks.launches import commands, report, result_of
 
-SEEDS, BATCH, EPOCHS, STEPS_PER_EPOCH = 5, 512, 8, 150
+SEEDS, BATCH, EPOCHS, STEPS_PER_EPOCH = 5, 256, 6, 100
 _STUDENT_T = 2.776  # For a 95% interval of the mean of five.
 
 
@@ -92,9 +92,9 @@ def main(seed: int) -> None:
     algo = d3rlpy.algos.SACConfig(
         batch_size=BATCH,
         gamma=0.98,
-        tau=0.05,
-        actor_learning_rate=1e-3,
-        critic_learning_rate=1e-3,
+        tau=0.1,
+        actor_learning_rate=3e-3,
+        critic_learning_rate=3e-3,
         initial_temperature=0.1,
         action_scaler=MinMaxActionScaler(np.array([-2.0]), np.array([2.0])),
         reward_scaler=MultiplyRewardScaler(0.1),

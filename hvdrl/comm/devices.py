@@ -108,7 +108,7 @@ def home_cores(seats: list[Seat], rank: int) -> frozenset[int]:
 def move_to(cores: frozenset[int]) -> None:
     """Move this thread there without pinning it, since its children would inherit a pin.
 
-    Linux can leave two ranks that keep waking each other on one core, at a third of the speed.
+    Linux can leave two ranks that keep waking each other on one core.
     """
     allowed = os.sched_getaffinity(0)
     if cores and cores < allowed:

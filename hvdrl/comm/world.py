@@ -26,7 +26,6 @@ GRACE = 2.0
 RECORDING = 9.0
 """How much longer it waits, before it aborts the job, for rank 0 to record the failure."""
 
-_IDLE_CYCLE_MS = "250"
 _INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
 
 
@@ -38,13 +37,16 @@ class World:
         self._gpu = devices.device() != "cpu:0"
         self._hvd = _import_horovod()
         self._mpi = _import_mpi(place) if place.launcher == "mpi" else None
-        self._idle = False
-        self._start_horovod(options)
+        started_by_script = self._hvd.is_initialized()
+        self._start_horovod()
         if self._hvd.size() != place.size:
             raise SetupError(
                 f"The launcher started {place.size} processes, but Horovod sees {self._hvd.size()}. "
                 "Start the job with horovodrun or `hvdrl run`; under Slurm, use `srun --mpi=pmix`."
             )
+        if self._may_idle(options) and not started_by_script:
+            # Its thread waits for the other ranks' by spinning. Once their cycles drift apart, that takes a core.
+            self._hvd.shutdown()
         children.mark_as_rank()
         if not self._gpu:
             allocator.keep_freed_memory()
@@ -58,9 +60,8 @@ class World:
 
     def configure(self, options: Options) -> None:
         devices.check_seats(self.seats, options.share_gpus)
-        if self._idle and not self._may_idle(options):
-            self._hvd.shutdown()  # The cycle time is read only at `init`.
-            self._start_horovod(options)
+        if not self._may_idle(options) and not self._hvd.is_initialized():
+            self._start_horovod()
         self.watchdog.warn_after, self.watchdog.timeout = options.warn_after, options.timeout
         on_host = self._horovod if self._needs_horovod(options) else self.lockstep.control
         # NCCL refuses two ranks on one GPU, so those ranks sum on the host.
@@ -89,14 +90,11 @@ class World:
         return self._mpi is None or options.transport == "horovod" or options.compression != "none"
 
     def _may_idle(self, options: Options) -> bool:
-        return not (self._gpu or self._needs_horovod(options) or "HOROVOD_CYCLE_TIME" in os.environ)
+        return not (self._gpu or self._needs_horovod(options))
 
-    def _start_horovod(self, options: Options) -> None:
+    def _start_horovod(self) -> None:
         # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
         defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
-        self._idle = self._may_idle(options) and not self._hvd.is_initialized()
-        if self._idle:
-            defaults["HOROVOD_CYCLE_TIME"] = _IDLE_CYCLE_MS  # Its polling would take a core from training.
         with _environment_defaults(defaults):
             self._hvd.init()
         # `init` registered Horovod's shutdown, which has to come after ours.
