@@ -1,13 +1,18 @@
-"""The examples run on two ranks. `docs/own-code.md` has their long runs."""
+"""The examples run on two ranks, and what they save loads without hvdrl. `docs/own-code.md` has their long runs."""
 
 import re
+import sys
 
 import pytest
 
-from tests.support.processes import ROOT, hvdrl_run
+from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
 
 pytestmark = pytest.mark.slow
 
+LOADERS = {
+    ".pt": "import torch; assert torch.load(sys.argv[1])",
+    ".zip": "from stable_baselines3 import PPO; assert PPO.load(sys.argv[1]).num_timesteps == 512",
+}
 SHORT = {
     "sb3_gymnasium.py": ("--steps 512 --episodes 1", "1 x Adam"),
     "tianshou_cartpole.py": ("--epochs 1 --steps 512", "1 x Adam"),
@@ -19,10 +24,13 @@ SHORT = {
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
-def test_a_short_run(launch, name):
+def test_a_short_run(launch, folder, name):
     arguments, optimizers = SHORT[name]
     ended = launch(*hvdrl_run(2), "--check-every", "25", ROOT / "examples" / name, *arguments.split())
     assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
     assert optimizers in ended.err
     (score,) = re.findall(r"^mean return: (\S+)$", ended.out, re.MULTILINE)
     assert -2000 < float(score) <= 500
+    for path in (path for path in folder.iterdir() if path.suffix in LOADERS):
+        loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + LOADERS[path.suffix], path)
+        assert loaded.code == 0, loaded

@@ -95,22 +95,3 @@ def thread_share(seats: list[Seat], rank: int) -> int:
     own = seats[rank]
     rivals = sum(seat.host == own.host and not seat.cores.isdisjoint(own.cores) for seat in seats)
     return max(1, len(own.cores) // rivals)
-
-
-def home_cores(seats: list[Seat], rank: int) -> frozenset[int]:
-    """This rank's slice of cores that it shares with others. Empty if it has none, or needs none."""
-    own = seats[rank]
-    rivals = [n for n, seat in enumerate(seats) if (seat.host, seat.cores) == (own.host, own.cores)]
-    share = len(own.cores) // len(rivals) if len(rivals) > 1 else 0
-    return frozenset(sorted(own.cores)[rivals.index(rank) * share :][:share])
-
-
-def move_to(cores: frozenset[int]) -> None:
-    """Move this thread there without pinning it, since its children would inherit a pin.
-
-    Linux can leave two ranks that keep waking each other on one core.
-    """
-    allowed = os.sched_getaffinity(0)
-    if cores and cores < allowed:
-        os.sched_setaffinity(0, cores)
-        os.sched_setaffinity(0, allowed)

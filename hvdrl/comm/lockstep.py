@@ -51,8 +51,6 @@ class Lockstep(Group):
         self.active = list(range(self.size))
         self.control = control
         self.route: Callable[[torch.Tensor], Summer] = lambda tensor: control
-        self.on_delay: Callable[[], None] = lambda: None
-        """Called after a header that took long."""
         self.uneven_sums = 0
         self.failure: RankFailedError | None = None
         """Set once another rank has failed. Every call raises it until the job has ended."""
@@ -155,10 +153,7 @@ class Lockstep(Group):
             if waited > 0.05:
                 self._watchdog.still_waiting(waited, what)
             self.control.pause(waited)
-        waited = perf_counter() - start
-        self.seconds_waiting += waited
-        if waited > 0.001:
-            self.on_delay()
+        self.seconds_waiting += perf_counter() - start
 
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
         requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from types import ModuleType
 from typing import NoReturn
 
@@ -55,7 +54,6 @@ class World:
         self.watchdog = Watchdog(place, self._channel("watchdog"))
         self.lockstep = Lockstep(place, control, self.watchdog)
         self.seats = share(control, devices.own_seat())
-        self.lockstep.on_delay = partial(devices.move_to, devices.home_cores(self.seats, place.rank))
         self.transport = ""
 
     def configure(self, options: Options) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hvdrl
-from hvdrl.comm.devices import Seat, check_seats, home_cores, move_to, own_gpu_first, thread_share
+from hvdrl.comm.devices import Seat, check_seats, own_gpu_first, thread_share
 
 
 def seat(gpu=None, host="a", cores=range(8), expected=False):
@@ -36,13 +36,6 @@ def test_a_silent_fall_back_to_the_cpu_raises(seats):
 def test_cores_are_divided_among_a_hosts_ranks():
     seats = [seat(), seat(host="b"), seat(), seat(), *[seat(host="c", cores=[0])] * 2]
     assert [thread_share(seats, rank) for rank in range(6)] == [2, 8, 2, 2, 1, 1]
-    assert [sorted(home_cores(seats, rank)) for rank in range(6)] == [[0, 1], [], [2, 3], [4, 5], [], []]
-
-
-def test_a_move_pins_nothing():
-    before = os.sched_getaffinity(0)
-    move_to(frozenset([max(before)]))
-    assert os.sched_getaffinity(0) == before
 
 
 @pytest.mark.ranks

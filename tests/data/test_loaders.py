@@ -38,7 +38,13 @@ def test_dealing_keeps_every_sample_and_equal_steps(seed):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
 def test_each_pass_is_disjoint_complete_and_shuffled(workers):
-    loader = DataLoader(range(41), batch_size=4, shuffle=True, num_workers=workers, multiprocessing_context="fork" if workers else None)
+    loader = DataLoader(
+        range(41),
+        batch_size=4,
+        shuffle=True,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
+    )
     passes = [hvdrl.gather(numbers(loader)) for _ in range(2)]
     for ranks in passes:
         assert sorted(sample for own in ranks for batch in own for sample in batch) == list(range(41))
