@@ -6,12 +6,21 @@ SEED ?= 0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup demo test test-slow check-nccl-build lint format bench clean
+.PHONY: setup setup-rllib setup-lightzero demo test test-slow test-rllib test-lightzero test-hosts test-all
+.PHONY: check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: setup.py scripts/setup.sh $(wildcard hvdrl/install/*.py)
 	PYTHON="$(PYTHON)" bash scripts/setup.sh "$(VENV)"
+	touch $@
+
+# These libraries' pins clash with the others'. Their environments reuse the cached Horovod wheel.
+setup-rllib: .venv-rllib/.ready
+setup-lightzero: .venv-lightzero/.ready
+
+.venv-%/.ready: setup.py scripts/setup.sh requirements/lightzero.txt
+	PYTHON="$(PYTHON)" bash scripts/setup.sh .venv-$* $*
 	touch $@
 
 demo: setup
@@ -23,6 +32,14 @@ test: setup
 
 test-slow: setup
 	bash scripts/isolate.sh python -m pytest -m slow $(ARGS)
+
+test-rllib test-lightzero: test-%: setup-%
+	PATH="$(abspath .venv-$*)/bin:$$PATH" bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
+
+test-hosts: setup
+	bash scripts/isolate.sh python -m pytest tests/separate/test_hosts.py $(ARGS)
+
+test-all: test test-slow test-rllib test-lightzero test-hosts
 
 check-nccl-build: setup
 	PYTHON="$(PYTHON)" bash scripts/check_nccl_build.sh .venv-cuda
@@ -40,4 +57,4 @@ bench: setup
 	hvdrl bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-cuda build *.egg-info
+	rm -rf $(VENV) .venv-cuda .venv-rllib .venv-lightzero build *.egg-info

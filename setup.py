@@ -28,10 +28,14 @@ setup(
     ],
     extras_require={
         "d3rlpy": ["d3rlpy>=2.8,<2.9"],
+        "lightning": ["lightning>=2.6,<2.7"],
+        "rllib": ["ray[rllib]>=2.61,<2.62"],
         "sb3": ["stable-baselines3>=2.9,<2.10", "sb3-contrib>=2.9,<2.10"],
         "tianshou": ["tianshou>=2.1,<2.2"],
         "torchrl": ["torchrl>=0.15,<0.16"],
         "dev": [
+            "build",
+            "import-linter",
             "matplotlib",
             "minari[hdf5]",
             "mypy",
@@ -47,6 +51,11 @@ setup(
         "console_scripts": ["hvdrl = hvdrl.cli:main"],
         "hvdrl.adapters": [
             "d3rlpy = hvdrl.adapters.d3rlpy:D3rlpyAdapter",
+            "ding = hvdrl.adapters.ding:DingAdapter",
+            "lightning = hvdrl.adapters.lightning:LightningAdapter",
+            "lzero = hvdrl.adapters.lightzero:LightZeroAdapter",
+            "pytorch_lightning = hvdrl.adapters.lightning:PytorchLightningAdapter",
+            "ray = hvdrl.adapters.rllib:RllibAdapter",
             "stable_baselines3 = hvdrl.adapters.sb3:Sb3Adapter",
             "tianshou = hvdrl.adapters.tianshou:TianshouAdapter",
             "torchrl = hvdrl.adapters.torchrl:TorchRLAdapter",

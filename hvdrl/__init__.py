@@ -7,11 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hvdrl.collectives import all, any, barrier, gather, main_only, mean, same_random, shard, sum
+    from hvdrl.collectives import all, any, barrier, gather, main_only, mean, same_random, shard, spread, sum
     from hvdrl.comm.devices import device
     from hvdrl.errors import (
+        CheckpointError,
         HvdrlError,
         HvdrlWarning,
+        Preempted,
         RankFailedError,
         SetupError,
         SyncError,
@@ -22,18 +24,20 @@ if TYPE_CHECKING:
     from hvdrl.jobs import distribute
     from hvdrl.plugins.adapter import Adapter
     from hvdrl.plugins.patches import Patches
+    from hvdrl.resuming import cycle, resumable
 
 __version__ = "0.1.0"
 
 _MODULES = {
-    "collectives": "all any barrier gather main_only mean same_random shard sum",
+    "collectives": "all any barrier gather main_only mean same_random shard spread sum",
     "comm.devices": "device",
-    "errors": "HvdrlError HvdrlWarning RankFailedError SetupError SyncError UnsupportedError",
+    "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
     "explicit": "DistributedOptimizer assert_in_sync broadcast log",
     "identity": "is_main local_rank rank size",
     "jobs": "distribute",
     "plugins.adapter": "Adapter",
     "plugins.patches": "Patches",
+    "resuming": "cycle resumable",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOME.keys() - {"all", "any", "sum"})  # A star import must not hide the builtins.

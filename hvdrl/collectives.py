@@ -65,6 +65,16 @@ def shard(items: Iterable[Any], weight: shards.Weight = None) -> Any:
     return shards.shard(world.group(), items, weight)
 
 
+def spread(function: Callable[[Any], T], items: Iterable[Any], weight: shards.Weight = None) -> list[T]:
+    """`[function(item) for item in items]`, with each rank doing its share. Every rank gets all the results."""
+    whole, group, job = list(items), world.group(), jobs.current()
+    indices = shards.own_indices(group, whole, weight)
+    with world.alone(), job.suspended() if job else nullcontext():
+        own = {index: function(whole[index]) for index in indices}
+    results = {index: result for part in _from_all("spread", own) for index, result in part.items()}
+    return [results[index] for index in range(len(whole))]
+
+
 def main_only(function: Callable[P, T]) -> Callable[P, T]:
     """Rank 0 runs the function, with hvdrl suspended. Every rank gets its result or its exception."""
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from hvdrl.comm import elastic
 from hvdrl.comm.world import GRACE, World
-from hvdrl.errors import Failure
+from hvdrl.errors import Failure, Preempted
 from hvdrl.report import failure as printing
 
 _ECHO = 0.5  # How long a rank above 0 waits to learn whether a lower rank prints the same error.
@@ -14,6 +15,8 @@ def fail_together(world: World, error: BaseException, record: Callable[[Failure]
     lockstep, rank = world.lockstep, world.place.rank
     failure = Failure.of(error)
     shown = False
+    if not isinstance(error, Preempted) or error.number:
+        elastic.give_up(failure.exit_code)
 
     def show() -> None:
         nonlocal shown

@@ -20,11 +20,10 @@ class Failure(NamedTuple):
         if isinstance(error, RankFailedError):
             return error.cause
         summary = "".join(traceback.format_exception_only(error)).strip()
-        interrupted = isinstance(error, KeyboardInterrupt)
+        interrupted = isinstance(error, (KeyboardInterrupt, Preempted))
         code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
-        return cls(
-            summary, 130 if interrupted else code, interrupted, "".join(traceback.format_exception(error))
-        )
+        code = 130 if isinstance(error, KeyboardInterrupt) else code
+        return cls(summary, code, interrupted, "".join(traceback.format_exception(error)))
 
 
 class HvdrlError(RuntimeError):
@@ -41,6 +40,22 @@ class UnsupportedError(HvdrlError):
 
 class SyncError(HvdrlError):
     """The ranks disagree: on what to do next, on their data or on their tensors."""
+
+
+class CheckpointError(HvdrlError):
+    """A checkpoint cannot be written, or is not this job's."""
+
+
+class Preempted(SystemExit):
+    """The ranks have agreed to stop, because of a signal or, with no signal's number, a change of hosts."""
+
+    def __init__(self, message: str, number: int = 0) -> None:
+        super().__init__(message, number)
+        self.number = number
+        self.code = 128 + number
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class RankFailedError(HvdrlError):

@@ -13,23 +13,26 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hvdrl.comm import children, devices, world
+from hvdrl.comm import children, devices, egl, world
 from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
 from hvdrl.ending import fail_together
-from hvdrl.errors import Failure, UnsupportedError, warn
+from hvdrl.errors import Failure, Preempted, UnsupportedError, warn
 from hvdrl.frames import call_site
 from hvdrl.options import Options
 from hvdrl.plugins.patches import Patches
 from hvdrl.plugins.registry import Registry
 from hvdrl.report import console, script_mlflow, tensorboard
+from hvdrl.report import failure as printing
 from hvdrl.report.episodes import Episodes
 from hvdrl.report.files import Files
+from hvdrl.report.provenance import Provenance
 from hvdrl.report.run import Run, SpooledRun
 from hvdrl.report.speed import Speed
 from hvdrl.report.summary import Summary
+from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.sync.engine import Engine, Events
 from hvdrl.sync.walk import Roots, walk
 
@@ -50,16 +53,19 @@ class Job:
         self._world = world.connect(options)
         self.group: Group = self._world.lockstep if self._world else Group()
         self.run = SpooledRun(self._params) if options.tracking and self.group.rank == 0 else Run()
+        self.provenance = Provenance(self.run)
         self.budget = Budget(self)
         self.episodes = Episodes(self.group, self.run)
         self.engine: Engine | None = None
         self.seeds: Seeds | None = None
         self.files: Files | None = None
+        self.loaders: Loaders | None = None
+        self.checkpoints = Checkpoints(self)
         self._patches = Patches()  # For adapters and reports. They stay on under `main_only`.
         self._rank_patches = Patches()  # For what makes sense only while the ranks work together.
         self._registry = Registry(self._patches)
         self._summary = Summary(speaks=self.group.rank == 0)
-        self._speed = Speed(self.group, self.run)
+        self.speed = Speed(self.group, self.run)
         self._lone_steps = 0
         self._stepped = False
         self._holding_start = False
@@ -72,6 +78,12 @@ class Job:
     def steps(self) -> int:
         return self.engine.reducer.steps if self.engine else self._lone_steps
 
+    @steps.setter
+    def steps(self, count: int) -> None:
+        self._lone_steps = count
+        if self.engine:
+            self.engine.reducer.steps = count
+
     @property
     def together(self) -> bool:
         """Whether other ranks are running this code too."""
@@ -83,11 +95,13 @@ class Job:
             script_mlflow.share_run(patches, self.run)
             if self.automatic:
                 tensorboard.forward_scalars(patches, self.run)
+                self.provenance.watch(patches)
         if self._world:
             self._join_ranks(self._world)
         else:
             patches.on_undo(register_optimizer_step_post_hook(self._count_lone_step).remove)
         if self.automatic:
+            self.checkpoints.open()
             self._registry.watch()
 
     def close(self, error: BaseException | None, expected_work: bool = True) -> None:
@@ -103,6 +117,8 @@ class Job:
             if error is not None and self._world:
                 fail_together(self._world, error, self._record)
             elif error is not None:
+                if isinstance(error, Preempted):
+                    printing.show(error, 0)
                 self._record(Failure.of(error))
             if self._world:
                 self._world.lockstep.reset()
@@ -112,7 +128,10 @@ class Job:
         """Take the options of a `distribute` that is called inside this job."""
         changed = {name: value for name, value in values.items() if getattr(self.options, name) != value}
         for name, value in changed.items():
-            if name in _FIXED_AT_OPEN or self.steps or (name == "compression" and self.training):
+            fixed = name in _FIXED_AT_OPEN or (
+                name in ("checkpoint_dir", "resume") and self.options.checkpoint_dir
+            )
+            if fixed or self.steps or (name == "compression" and self.training):
                 raise UnsupportedError(
                     f"{call_site()}: it is too late to set {name}={value!r}, because the job around this code "
                     f"is under way. Set it on the outermost distribute(), or as HVDRL_{name.upper()}."
@@ -121,6 +140,7 @@ class Job:
         if self.engine and changed:
             self.engine.options = self.options
             world.connect(self.options)
+        self.checkpoints.open()
 
     def route_through_horovod(self) -> None:
         """For an optimizer that sends 16-bit floats, which MPI cannot add."""
@@ -154,6 +174,9 @@ class Job:
     def note(self, topic: str, text: str) -> None:
         """Add a line to the start summary."""
         self._summary.note(topic, text)
+
+    def announce_now(self, topic: str, text: str) -> None:
+        self._summary.say(topic, text)
 
     def pool(self) -> None:
         """Merge the normalisers and report the episodes. Every replica check does so too."""
@@ -210,7 +233,9 @@ class Job:
             script_mlflow.use_scratch_store(patches)
         self.seeds = Seeds(lockstep, patches)
         self.files = Files(lockstep, self._rank_patches)
-        Loaders(lockstep, self, self._rank_patches)
+        self.loaders = Loaders(lockstep, self, self._rank_patches)
+        if connection.seats[lockstep.rank].gpu:
+            patches.set_variables(egl.variables(torch.cuda.current_device()))
 
     def _divide_threads(self, share: int) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
@@ -224,6 +249,7 @@ class Job:
             self._lone_steps += 1
             if not self._stepped:
                 self._stepped = True
+                self.checkpoints.require_honoured()
                 self._announce([optimizer])
         elif not self._stepped:
             self._stepped = True
@@ -234,13 +260,15 @@ class Job:
             return
         self._stepped = True
         self.budget.require_honoured()
+        self.checkpoints.require_honoured()
         if self.training or not self.automatic:
             self.engine.reducer.warn_if_identical()
         self.start_training()
         self._announce(self.engine.optimizers())
 
     def _announce(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self._speed.start(self.samples)
+        self.provenance.record()
+        self.speed.start(self.samples)
         lines = {"ranks": "1 (plain PyTorch)"}
         if self._world:
             seats = self._world.seats
@@ -264,7 +292,7 @@ class Job:
         self._pooled()
         if self.files:
             self.files.settle()
-        self._speed.report(self.steps, self.samples)
+        self.speed.report(self.steps, self.samples)
 
     def _finish(self, expected_work: bool) -> None:
         if self.engine and self._world:
@@ -278,7 +306,8 @@ class Job:
             self._checked()
         for callback in self.on_close:
             callback()
-        stepped = any(self.group.gather("finish the job", self._stepped).values())
+        # A job that resumes at its last step has nothing left to do.
+        stepped = any(self.group.gather("finish the job", self._stepped or self.steps > 0).values())
         if not stepped and expected_work and self.group.rank == 0:
             warn(
                 "No optimizer stepped in this job, so hvdrl distributed nothing. It works through "
@@ -289,6 +318,7 @@ class Job:
 
     def _undo(self) -> None:
         with ExitStack() as stack:
+            stack.callback(self.checkpoints.close)
             stack.callback(self._patches.undo)
             stack.callback(self._rank_patches.undo)
             if self.engine:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TypeVar, overload
 
-from hvdrl.comm import children, world
+from hvdrl.comm import children, exits, world
 from hvdrl.comm.placement import placement
 from hvdrl.errors import Failure, UnsupportedError
 from hvdrl.job import Job
@@ -137,16 +137,16 @@ def _pushed(job: Job) -> Iterator[None]:
 def _open_until_exit(job: Job) -> Job:
     stack = ExitStack()
     stack.enter_context(_pushed(job))
-    exits: list[SystemExit] = []
+    exit_calls: list[SystemExit] = []
 
     def note_exit(original: Callable[..., NoReturn], code: Any = None) -> NoReturn:
-        exits.append(SystemExit(code))  # An exit handler has no other way to learn the code.
+        exit_calls.append(SystemExit(code))  # An exit handler has no other way to learn the code.
         original(code)
 
     def close() -> None:
         if os.getpid() != job.pid:
             return
-        error = world.uncaught_error() or next((e for e in exits[-1:] if not _is_clean_exit(e)), None)
+        error = world.uncaught_error() or next((e for e in exit_calls[-1:] if not _is_clean_exit(e)), None)
         try:
             with stack:
                 job.close(error, expected_work=job.automatic and job.group.size > 1)
@@ -154,7 +154,7 @@ def _open_until_exit(job: Job) -> Job:
             # An exception in an exit handler would leave the exit code at 0.
             if connection is None:
                 printing.show(late, 0)
-                world.exit_now(1)
+                exits.now(1)
             connection.abort(Failure.of(late))
 
     patches, connection = Patches(), world.connect()

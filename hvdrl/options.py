@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ class Kind:
 
     expected: str
     parse: Callable[[str], Any]
+    keeps_case: bool = False
 
 
 def _choice(*words: str) -> Kind:
@@ -32,13 +34,40 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def seconds(text: str) -> float:
+    """Of a time such as "90", "90s", "10min" or "1.5 h"."""
+    match = re.fullmatch(r"(.*?)\s*(?:(s)(?:ec|econd)?s?|(m)(?:ins?|inutes?)?|(h)(?:r|our)?s?)?", text)
+    assert match is not None
+    return _positive(match[1]) * (3600 if match[4] else 60 if match[3] else 1)
+
+
+def _count(text: str) -> int:
+    return int(_positive(str(int(text))))
+
+
+def _interval(text: str) -> int | str:
+    if not text[-1:].isalpha():
+        return _count(text)
+    seconds(text)
+    return text
+
+
+def _path(text: str) -> str:
+    if not text or "://" in text:
+        raise ValueError(text)
+    return text
+
+
+def _or_none(kind: Kind) -> Kind:
+    return dataclasses.replace(kind, parse=lambda text: None if text.lower() == "none" else kind.parse(text))
+
+
 _TRUTH = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
 SWITCH = Kind("true or false", _TRUTH.__getitem__)
-_COUNT = Kind("a whole number above 0", lambda text: int(_positive(str(int(text)))))
-_SECONDS = Kind("a number of seconds above 0", _positive)
-_LIMIT = Kind(
-    "a number of seconds above 0, or 'none'", lambda text: None if text == "none" else _positive(text)
-)
+_COUNT = Kind("a whole number above 0", _count)
+_SECONDS = Kind("a number of seconds above 0, or a time such as '10min'", seconds)
+_INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval)
+_PATH = Kind("the path of a folder", _path, keeps_case=True)
 _SCALE = Kind(
     "'none', 'linear', 'sqrt' or a number above 0",
     lambda text: text if text in ("none", "linear", "sqrt") else _positive(text),
@@ -65,9 +94,16 @@ class Options:
     compression: str = _option("none", _choice("none", "fp16"), "Send gradients as 16-bit floats.")
     check_every: int = _option(1000, _COUNT, "Optimizer steps between comparisons of the ranks' models.")
     warn_after: float = _option(30.0, _SECONDS, "Report a late rank, with its stack, after this long.")
-    timeout: float | None = _option(None, _LIMIT, "End the job when a rank is this late.")
+    timeout: float | None = _option(None, _or_none(_SECONDS), "End the job when a rank is this late.")
     share_gpus: bool = _option(False, SWITCH, "Allow more ranks than GPUs on a host.")
     tracking: bool = _option(True, SWITCH, "Record the job as an MLflow run.")
+    checkpoint_dir: str | None = _option(None, _or_none(_PATH), "Save here, and resume from here.")
+    checkpoint_every: int | str | None = _option(None, _or_none(_INTERVAL), "Unless set, every ten minutes.")
+    keep_last: int | None = _option(
+        None, _or_none(_COUNT), "How many checkpoints to keep. Unless set, three."
+    )
+    checkpoint_buffers: bool = _option(False, SWITCH, "Save a library's replay buffers too.")
+    resume: str = _option("same_command", _choice("same_command", "any"), "Whose checkpoints to continue.")
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Options":
@@ -109,7 +145,8 @@ def parse_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _parse(name: str, value: Any, label: str) -> Any:
     kind: Kind = FIELDS[name].metadata["kind"]
     try:
-        return kind.parse(str(value).strip().lower())
+        text = str(value).strip()
+        return kind.parse(text if kind.keeps_case else text.lower())
     except (ValueError, KeyError):
         raise ValueError(f"{label}={value!r} is not valid. Use {kind.expected}.") from None
 

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Makes a virtual environment with hvdrl, its test tools and Horovod. `make setup` runs it.
+# A second argument, rllib or lightzero, names a library whose pins need an environment of its own.
 set -euo pipefail
 venv=$1
+library=${2:-}
 python=${PYTHON:-python3}
 tested_torch=2.13.0
 
@@ -9,7 +11,6 @@ missing=()
 need() { "${@:2}" >/dev/null 2>&1 || missing+=("$1"); }
 need g++ command -v c++
 need make command -v make
-need cmake command -v cmake
 need libopenmpi-dev command -v mpicxx
 need openmpi-bin command -v mpirun
 [ "$(id -u)" != 0 ] || need iproute2 command -v ip # For the tests' namespaces, which only root can make.
@@ -53,5 +54,12 @@ fi
 
 echo "Installing hvdrl"
 torch=$("$venv/bin/python" -c "from importlib.metadata import version; print(version('torch'))")
-pip install -q "torch==$torch" -e ".[d3rlpy,sb3,tianshou,torchrl,dev]"
+case $library in
+rllib) pip install -q "torch==$torch" -e ".[rllib]" pytest ;;
+lightzero)
+    pip install -q "torch==$torch" -r requirements/lightzero.txt -e .
+    pip install -q --no-deps LightZero==0.2.0 DI-engine==0.5.3
+    ;;
+*) pip install -q "torch==$torch" -e ".[d3rlpy,lightning,sb3,tianshou,torchrl,dev]" ;;
+esac
 "$venv/bin/hvdrl" install-horovod

@@ -13,7 +13,10 @@ LOADERS = {
     ".pt": "import torch; assert torch.load(sys.argv[1])",
     ".zip": "from stable_baselines3 import PPO; assert PPO.load(sys.argv[1]).num_timesteps == 512",
 }
+ELSEWHERE = {"rllib_gymnasium.py", "lightzero_cartpole.py"}  # In tests/separate.
 SHORT = {
+    "apex_ddpg.py": ("--steps 60 --warm-up 20 --episodes 1", "2 x Adam"),
+    "lightning_play.py": ("--epochs 1 --recordings 8", "1 x Adam"),
     "sb3_gymnasium.py": ("--steps 512 --episodes 1", "1 x Adam"),
     "tianshou_cartpole.py": ("--epochs 1 --steps 512", "1 x Adam"),
     "torchrl_pendulum.py": ("--frames 400", "1 x Adam"),
@@ -23,7 +26,7 @@ SHORT = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
+@pytest.mark.parametrize("name", sorted({path.name for path in (ROOT / "examples").glob("*.py")} - ELSEWHERE))
 def test_a_short_run(launch, folder, name):
     arguments, optimizers = SHORT[name]
     ended = launch(*hvdrl_run(2), "--check-every", "25", ROOT / "examples" / name, *arguments.split())

@@ -67,6 +67,10 @@ def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
     return RankDataset(mixed, info, batch_size, fast=False)
 
 
+def contents(dataset: Any) -> list[tuple[Any, ...]]:
+    return [(e.observations, e.actions, e.rewards, bool(e.terminated)) for e in dataset.episodes]
+
+
 def _parts(dataset: Any) -> list[Any]:
     if isinstance(dataset, MixedReplayBuffer):
         return [dataset.primary_replay_buffer, dataset.secondary_replay_buffer]
@@ -74,7 +78,7 @@ def _parts(dataset: Any) -> list[Any]:
 
 
 def _is_same_everywhere(job: Job, dataset: Any) -> bool:
-    each = [fingerprint((e.observations, e.actions, e.rewards, bool(e.terminated))) for e in dataset.episodes]
+    each = list(map(fingerprint, contents(dataset)))
     return len(set(job.group.gather("compare datasets", (len(each), hash(tuple(each)))).values())) == 1
 
 

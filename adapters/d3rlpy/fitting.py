@@ -10,11 +10,12 @@ from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
 from hvdrl import jobs
-from hvdrl.adapters.d3rlpy import datasets, speedups
+from hvdrl.adapters.d3rlpy import datasets, resuming, speedups
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
 from hvdrl.comm import world
 from hvdrl.errors import warn
+from hvdrl.frames import user_frames
 from hvdrl.plugins.patches import Patches
 
 Epochs = Generator[tuple[int, dict[str, float]], None, None]
@@ -42,11 +43,19 @@ def _fitter(
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
     job.on_close.append(save)
-    for result in original(*call.args, **call.kwargs):
-        if patches.active:
-            job.check()
-        yield result
-        _require_job(patches)
+    # `fit` returns all epochs' metrics. A script's own loop has acted on those of earlier launches.
+    in_fit = next(user_frames()).f_code is inspect.unwrap(QLearningAlgoBase.fit).__code__
+    with resuming.offline(algo, call.arguments) as resumption:
+        for result in original(*call.args, **call.kwargs):
+            if resumption.skipping:
+                logs.reach(algo, resumption.step)
+                yield from resumption.results[result[0] - 1 : result[0]] if in_fit else ()
+                continue
+            if patches.active:
+                job.check()
+            resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
+            yield result
+            _require_job(patches)
     if patches.active:
         job.on_close.remove(save)
         save()
@@ -65,6 +74,7 @@ def _bind(original: Callable[..., Any], algo: Algo, /, *a: Any, **k: Any) -> ins
             "trains nothing. Lower n_steps_per_epoch."
         )
     batch_size = job.budget.batch(algo.batch_size)
+    job.provenance.add_data(datasets.contents, given["dataset"])
     if job.together:
         whole = given["dataset"]
         given["dataset"] = datasets.prepare(job, algo, whole, batch_size)
@@ -98,7 +108,8 @@ def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
     call = _bind(original, algo, *a, **k)
     check_after_each_epoch(call.arguments)
-    original(*call.args, **call.kwargs)
+    with resuming.offline(algo, call.arguments):
+        original(*call.args, **call.kwargs)
     logs.save_model(algo)
 
 

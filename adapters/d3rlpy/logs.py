@@ -34,6 +34,10 @@ class Logs:
             name = f"{self._series[algo].prefix.replace('/', '_')}model.d3"
             jobs.require().keep(name, algo.save)
 
+    def reach(self, algo: Any, step: int) -> None:
+        """For epochs that an earlier launch has logged."""
+        self._series[algo].last_step = self._series[algo].first_step + step
+
     def _open(
         self,
         original: Callable[..., None],

@@ -9,7 +9,7 @@ from d3rlpy.algos import QLearningAlgoBase
 from d3rlpy.dataset import create_fifo_replay_buffer
 
 from hvdrl import jobs
-from hvdrl.adapters.d3rlpy import scalers
+from hvdrl.adapters.d3rlpy import resuming, scalers
 from hvdrl.adapters.d3rlpy.fitting import check_after_each_epoch
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
@@ -39,7 +39,8 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     given["n_steps_per_epoch"] = job.budget.steps(given["n_steps_per_epoch"])
     given["n_steps"] = epochs * given["n_steps_per_epoch"] + job.budget.steps(rest)
     check_after_each_epoch(given)
-    original(*call.args, **call.kwargs)
+    with resuming.online(algo, given, buffer):
+        original(*call.args, **call.kwargs)
     job.check()
     logs.save_model(algo)
 

@@ -1,5 +1,6 @@
 """`learn`: every rank takes as many environment steps as the others, and the same decisions."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import hvdrl
 from hvdrl import jobs
+from hvdrl.adapters.sb3 import resuming
 from hvdrl.adapters.sb3.steering import Steering
 from hvdrl.comm import world
 from hvdrl.plugins.patches import Patches
+from hvdrl.resume.loop import Loop
 
 _WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
 _SETTINGS = (bool, int, float, str)
@@ -24,10 +28,21 @@ class Learning:
         self._patches = patches
         self._buffer_types: set[type] = set()
         self._models = 0
+        self._loop = Loop()
+        for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
+            patches.wrap(kind, "learn", self._learn)
         patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
         patches.wrap(BaseAlgorithm, "_update_info_buffer", _count_episodes)
         patches.wrap(BaseCallback, "on_step", _evaluate_on_main)
         patches.wrap_everywhere(utils, "should_collect_more_steps", _collect_until_all_are_done)
+
+    def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._loop
+        try:
+            with jobs.require().checkpoints.loop() as self._loop:
+                return original(model, *args, **kwargs)
+        finally:
+            self._loop = outer
 
     def _set_up(
         self,
@@ -45,7 +60,7 @@ class Learning:
                 "Run it in one process, or use PPO."
             )
         if isinstance(model, OnPolicyAlgorithm):
-            job.budget.on_policy_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
+            job.budget.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
         elif getattr(model, "replay_buffer", None) is not None:
             job.budget.batch(model.batch_size)
             self._watch_samples(type(model.replay_buffer))
@@ -58,12 +73,25 @@ class Learning:
         if model.logger.dir and model.tensorboard_log:
             job.note("logs", model.logger.dir)
         artifact = "model.zip" if self._models == 1 else f"model_{self._models}.zip"
-        return total, Steering(model, steps, may_stop=callback is not None, artifact=artifact)
+        steering = Steering(model, steps, self._loop, may_stop=callback is not None, artifact=artifact)
+        if self._loop.saves and resuming.restore(self._loop, model, list(steering.callbacks())):
+            start = model.num_timesteps
+            refilling = range(start, min(total, start + max(model.learning_starts, model.batch_size)))
+            self._patches.wrap(type(model), "train", partial(_wait_for_buffer, weakref.ref(model), refilling))
+        return total, steering
 
     def _watch_samples(self, buffer_type: type) -> None:
         if buffer_type not in self._buffer_types:
             self._buffer_types.add(buffer_type)
             self._patches.wrap(buffer_type, "sample", partial(_sample, buffer_type))
+
+
+def _wait_for_buffer(
+    resumed: weakref.ref[Any], steps: range, original: Callable[..., None], model: Any, /, *a: Any, **k: Any
+) -> None:
+    """A resumed model would soon forget all, if it learned from the few samples that it has so far."""
+    if model is not resumed() or model.num_timesteps not in steps:
+        original(model, *a, **k)
 
 
 def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: int, *a: Any, **k: Any) -> Any:

@@ -8,6 +8,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from hvdrl import jobs
 from hvdrl.comm import world
+from hvdrl.resume.loop import Loop
 
 _POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
 _SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
@@ -15,7 +16,9 @@ _EVALUATION_RESULTS = ("best_mean_reward", "last_mean_reward", "evaluations_resu
 
 
 class Steering:
-    def __init__(self, model: Any, callback: Any, may_stop: bool, artifact: str) -> None:
+    def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool, artifact: str) -> None:
+        self._loop = loop
+        self._first_step = model.num_timesteps
         self._model = model
         self._callback = callback
         self._may_stop = may_stop
@@ -28,8 +31,12 @@ class Steering:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._callback, name)
 
+    def callbacks(self) -> Iterator[Any]:
+        return _with_children(self._callback)
+
     def on_rollout_start(self) -> None:
         self._release_kl_limit()
+        self._loop.between_steps(self._model.num_timesteps - self._first_step)
         self._in_rollout = 0
         self._callback.on_rollout_start()
 
@@ -59,7 +66,8 @@ class Steering:
     def on_training_end(self) -> None:
         self._release_kl_limit()
         self._job.check()
-        for evaluation in _evaluations(self._callback):
+        self._loop.finish(self._model.num_timesteps - self._first_step)
+        for evaluation in (found for found in self.callbacks() if isinstance(found, EvalCallback)):
             own = {name: getattr(evaluation, name) for name in _EVALUATION_RESULTS}
             vars(evaluation).update(world.group().broadcast("share an evaluation", own))
         self._callback.on_training_end()
@@ -92,11 +100,10 @@ class _AnyAbove:
         return any(world.group().gather("test the KL limit", bool(kl > self._limit)).values())
 
 
-def _evaluations(callback: Any) -> Iterator[EvalCallback]:
-    if isinstance(callback, EvalCallback):
-        yield callback
+def _with_children(callback: Any) -> Iterator[Any]:
+    yield callback
     children = (
         callback.callbacks if isinstance(callback, CallbackList) else [getattr(callback, "callback", None)]
     )
     for child in filter(None, children):
-        yield from _evaluations(child)
+        yield from _with_children(child)

@@ -97,7 +97,7 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     if isinstance(trainer, OnPolicyTrainer) and (
         size := params.batch_size or params.collection_step_num_env_steps
     ):
-        job.budget.on_policy_batch(size, name)
+        job.budget.whole_batch(size, name)
     if isinstance(trainer, OnlineTrainer):
         job.attach([(name, algorithm), ("training_collector", params.training_collector)])
         own = job.budget.steps(params.epoch_num_steps)

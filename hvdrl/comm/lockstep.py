@@ -56,6 +56,7 @@ class Lockstep(Group):
         """Set once another rank has failed. Every call raises it until the job has ended."""
         self._watchdog = watchdog
         self._busy = threading.Lock()
+        watchdog.in_collective = self._busy.locked
         self._generation = 0  # In each sum's name, so that one abandoned at a mismatch is never matched.
 
     @property

@@ -6,12 +6,14 @@ import time
 import traceback
 from collections.abc import Callable
 
+from hvdrl.comm import elastic, exits
 from hvdrl.comm.placement import Placement
 from hvdrl.comm.transports import Rows, Transport, exchange, share
 from hvdrl.errors import Failure, RankFailedError, SyncError
 
 _BEAT = 0.5
 _PATIENCE = 5.0  # After this long with no beat, some rank's watchdog is not running either.
+_SILENT = "Another rank does not answer: it is stopped, cut off, or in a call that holds the GIL."
 _REQUESTS, _ASKING, _LEAVING, _ABORTING = range(4)
 
 
@@ -25,6 +27,7 @@ class Watchdog:
         self.timeout: float | None = None
         self.on_abort: Callable[[Failure], None] = lambda failure: None
         """Called in the thread when a rank is about to abort the job, which waits for it."""
+        self.in_collective: Callable[[], bool] = lambda: False
         self._rank = place.rank
         self._channel = channel
         self._rows: Rows = []
@@ -33,6 +36,8 @@ class Watchdog:
         self._late: str | None = None
         self._reported = (0, 0.0)  # The request that was last reported, and at what wait.
         self._leaving = False
+        self._stuck = (0, 0.0)  # The request that was open when beats stopped, and since when.
+        self._warn_at = self._polled = 0.0
         self._failure: Failure | None = None
         self._heard = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hvdrl-watchdog", daemon=True)
@@ -40,6 +45,7 @@ class Watchdog:
 
     def still_waiting(self, waited: float, what: str) -> None:
         """Called while a header is outstanding: reports a long wait, and ends a hopeless one."""
+        self._polled = time.monotonic()
         for rank, row in enumerate(self._rows):
             if row[_LEAVING] and row[_REQUESTS] < self.requests:
                 raise RankFailedError({rank: Failure(f"it exited while rank {self._rank} wanted to {what}")})
@@ -80,14 +86,14 @@ class Watchdog:
         while self._late is None and time.monotonic() < deadline:
             time.sleep(0.01)
         if self._late is None:
-            return "Another rank does not answer: it is stopped, cut off, or in a call that holds the GIL."
+            return _SILENT
         return self._late
 
     def _run(self) -> None:
         told = False
         while True:
             row = [self.requests, self._asking, self._leaving, self._failure is not None]
-            rows = self._rows = exchange(self._channel, row, lambda waited: time.sleep(0.02))
+            rows = self._rows = exchange(self._channel, row, self._miss_a_beat)
             if told:
                 self._heard.set()
             if all(row[_LEAVING] for row in rows):
@@ -97,12 +103,34 @@ class Watchdog:
                 self._answer(rows)
             if not told and any(row[_ABORTING] for row in rows):
                 failures = dict(enumerate(share(self._channel, self._failure)))
-                self.on_abort(RankFailedError({k: v for k, v in failures.items() if v}).cause)
+                cause = RankFailedError({k: v for k, v in failures.items() if v}).cause
+                elastic.give_up(cause.exit_code)
+                self.on_abort(cause)
                 told = True
                 continue
             if not self._leaving:
                 self._wake.wait(_BEAT)
                 self._wake.clear()
+
+    def _miss_a_beat(self, waited: float) -> None:
+        """The script's thread cannot watch the clock inside a transfer, or while it exits."""
+        time.sleep(0.02)
+        now = time.monotonic()
+        blocked = self._leaving or (self.in_collective() and now - self._polled > 2 * _PATIENCE)
+        if waited < _BEAT or not blocked or self._failure or self._stuck[0] != self.requests:
+            self._stuck, self._warn_at = (self.requests, now), self.warn_after
+            return
+        stuck = now - self._stuck[1]
+        fatal = self.timeout is not None and stuck > self.timeout
+        if fatal or stuck > self._warn_at:
+            self._warn_at *= 2
+            ending = f", and timeout={self.timeout:g}" if fatal else ""
+            text = f"Rank {self._rank} has waited {stuck:.0f} s{ending}. {_SILENT}"
+            print(f"hvdrl: {text} This rank is at:\n{_main_stack()}", file=sys.__stderr__, flush=True)
+            if fatal:
+                self.on_abort(Failure(text))
+                exits.tell_supervisor()
+                exits.now(1)
 
     def _answer(self, rows: Rows) -> None:
         late = self.requests < max(row[_REQUESTS] for row in rows)

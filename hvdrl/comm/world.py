@@ -4,13 +4,10 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from types import ModuleType
+from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
-from hvdrl.comm import allocator, children, devices
+from hvdrl.comm import allocator, children, devices, elastic, exits, library
 from hvdrl.comm.group import Group
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.comm.placement import Placement, placement
@@ -24,8 +21,7 @@ GRACE = 2.0
 """How long a failed rank waits for the others to notice."""
 RECORDING = 9.0
 """How much longer it waits, before it aborts the job, for rank 0 to record the failure."""
-
-_INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
+_ABORT_SECONDS = 3  # MPI's abort hangs when the launcher is cut off.
 
 
 class World:
@@ -34,8 +30,8 @@ class World:
         self.before_exit: list[Callable[[], None]] = []
         self._pid = os.getpid()
         self._gpu = devices.device() != "cpu:0"
-        self._hvd = _import_horovod()
-        self._mpi = _import_mpi(place) if place.launcher == "mpi" else None
+        self._hvd = elastic.guarded(library.import_horovod())
+        self._mpi = library.import_mpi(place) if place.launcher == "mpi" else None
         started_by_script = self._hvd.is_initialized()
         self._start_horovod()
         if self._hvd.size() != place.size:
@@ -76,10 +72,12 @@ class World:
     def abort(self, failure: Failure) -> NoReturn:
         """End every rank, wherever it is."""
         self.watchdog.warn_of_abort(failure, RECORDING)
+        exits.tell_supervisor()
         if self._mpi:
-            _flush_output()
+            exits.flush_output()
+            exits.within(_ABORT_SECONDS)
             self._mpi.COMM_WORLD.Abort(failure.exit_code)
-        exit_now(failure.exit_code)
+        exits.now(failure.exit_code)
 
     def _channel(self, name: str) -> Transport:
         return MpiTransport(self._mpi) if self._mpi else HorovodTransport(self._hvd, name)
@@ -91,10 +89,7 @@ class World:
         return not (self._gpu or self._needs_horovod(options))
 
     def _start_horovod(self) -> None:
-        # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
-        defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
-        with _environment_defaults(defaults):
-            self._hvd.init()
+        library.start_horovod(self._hvd)
         # `init` registered Horovod's shutdown, which has to come after ours.
         atexit.unregister(self._leave)
         atexit.register(self._leave)
@@ -157,47 +152,3 @@ def alone() -> Iterator[None]:
 def uncaught_error() -> BaseException | None:
     """In an exit handler, the exception that is ending the script."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-def exit_now(code: int) -> NoReturn:
-    _flush_output()
-    os._exit(code)
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]
-
-
-def _import_horovod() -> ModuleType:
-    try:
-        import horovod.torch as hvd
-    except Exception as error:
-        missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith("horovod")
-        cause = "is not installed" if missing else f"does not load with torch {torch.__version__} ({error})"
-        raise SetupError(f"Horovod {cause}. {_INSTALL}") from None
-    if not hasattr(hvd, "init"):
-        raise SetupError(f"Horovod was built without PyTorch support. {_INSTALL}")
-    return hvd
-
-
-def _import_mpi(place: Placement) -> ModuleType:
-    """mpi4py starts MPI, so that Horovod can be restarted without ending it."""
-    crowded = place.local_size > len(os.sched_getaffinity(0))
-    with _environment_defaults({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}):
-        from mpi4py import MPI
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-        raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")
-    return MPI
-
-
-@contextmanager
-def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]

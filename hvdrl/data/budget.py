@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 class Budget:
     def __init__(self, job: "Job") -> None:
         self._job = job
+        self.announces = True
+        """Whether the first batch is the one to report. An adapter that knows better calls `announce`."""
         self._batch_known = self._steps_known = False
 
     def batch(self, configured: int) -> int:
@@ -26,16 +28,20 @@ class Budget:
         own = configured // ranks if split else configured
         if not self._batch_known and (job.together or not job.engine):
             self._batch_known = True
-            job.note("batch", f"{own} per rank, {own * ranks} per step")
-            job.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": own * ranks})
+            if self.announces:
+                self.announce(own)
         return own
 
-    def on_policy_batch(self, configured: int, algorithm: str) -> None:
-        """For an algorithm that goes through its whole rollout, where smaller batches would mean more steps."""
+    def announce(self, own: int, detail: str = "") -> None:
+        self._job.note("batch", f"{own} per rank, {own * self._ranks} per step{detail}")
+        self._job.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": own * self._ranks})
+
+    def whole_batch(self, configured: int, algorithm: str) -> None:
+        """For an algorithm whose other settings follow its batch size, as an on-policy one's rollout does."""
         if self._job.options.batch == "split" and self._ranks > 1:
             raise UnsupportedError(
-                f"batch='split' is not supported for {algorithm}, whose batches are parts of a rollout. "
-                "Divide its rollout length and its batch size by hvdrl.size() yourself."
+                f"batch='split' is not supported for {algorithm}, whose other settings follow its batch size. "
+                "Divide that, and the length of a rollout if it has one, by hvdrl.size() yourself."
             )
         self.batch(configured)
 

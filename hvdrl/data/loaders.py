@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -39,6 +39,8 @@ class _Known:
     """Whether all ranks hold the same dataset. Once they have not, it is never asked again."""
     whole: bool = False
     """Whether the latest pass was an evaluation, which every rank makes over all of it."""
+    purpose: Literal["training", "evaluation"] | None = None
+    """Set where an adapter has said what the loader is for, so that it need not be guessed."""
 
 
 def deal_samples(order: list[Any], size: int, ranks: int, drop_last: bool) -> list[list[list[Any]]]:
@@ -74,6 +76,14 @@ class Loaders:
         patches.wrap(DataLoader, "__init__", self._on_build)
         patches.wrap(DataLoader, "_index_sampler", self._index_sampler)
 
+    def divide(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
+        """A collective. Have every pass over this loader dealt out, in any grad mode."""
+        known = self._known.setdefault(loader, _Known())
+        known.purpose, known.whole = purpose, False
+        if self._may_shard(loader) and self._is_shared(loader) and purpose == "evaluation":
+            plain = type(loader.batch_sampler) is BatchSampler or loader.batch_sampler is None
+            known.shared = len(loader.sampler if plain else loader.batch_sampler) >= len(self._group.active)  # type: ignore[arg-type]
+
     def length(self, loader: DataLoader[Any], sampler: Any) -> int:
         known = self._known.get(loader, _Known())
         if not self._may_shard(loader) or known.whole:
@@ -81,22 +91,21 @@ class Loaders:
         ranks = len(self._group.active) if known.shared else 1
         if type(sampler) is not BatchSampler:
             return count_steps(len(sampler), ranks, False)
-        size = self._host.budget.batch(sampler.batch_size)
+        size = self._batch_size(known, sampler)
         return count_steps(len(sampler.sampler), size * ranks, sampler.drop_last)  # type: ignore[arg-type]
 
     def batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
         known = self._known.setdefault(loader, _Known())
-        if self._host.training:
+        if self._host.training and not known.purpose:
             known.whole = not torch.is_grad_enabled()
         if not self._may_shard(loader):
             yield from sampler
             return
         plain = type(sampler) is BatchSampler
-        size = self._host.budget.batch(sampler.batch_size) if plain else 0
+        size = self._batch_size(known, sampler) if plain else 0
         if not self._is_shared(loader):
-            yield from self._counted(
-                BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
-            )
+            resized = BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
+            yield from self._counted(known, resized)
             return
         group = self._group
         order = group.broadcast(
@@ -111,25 +120,32 @@ class Loaders:
         )
         steps = self._host.steps
         own = dealt[group.active.index(group.rank)]
-        yield from self._counted(own)
+        yield from self._counted(known, own)
         # Workers read ahead, so a short pass can end here before the script has seen its first batch.
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        if steps == self._host.steps and len(own) > ahead and not self._warned and group.leads:
+        idle = steps == self._host.steps and len(own) > ahead
+        if idle and not known.purpose and not self._warned and group.leads:
             self._warned = True
             warn(
                 "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
                 "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
             )
 
-    def _counted(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def _batch_size(self, known: _Known, sampler: BatchSampler) -> int:
+        configured = sampler.batch_size
+        return configured if known.purpose == "evaluation" else self._host.budget.batch(configured)
+
+    def _counted(self, known: _Known, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
-            self._host.samples += len(batch) if isinstance(batch, list) else 1
+            if known.purpose != "evaluation":
+                self._host.samples += len(batch) if isinstance(batch, list) else 1
             yield batch
 
     def _may_shard(self, loader: DataLoader[Any]) -> bool:
-        return (
-            self._patches.active and self._host.training and torch.is_grad_enabled() and _is_divisible(loader)
+        wanted = self._known.get(loader, _Known()).purpose or (
+            self._host.training and torch.is_grad_enabled()
         )
+        return bool(self._patches.active and wanted and _is_divisible(loader))
 
     def _is_shared(self, loader: DataLoader[Any]) -> bool:
         """Asked at each pass, because a replay buffer starts out empty on all ranks and then differs."""

@@ -39,9 +39,16 @@ def shard(group: Group, items: Iterable[Any], weight: Weight = None) -> Any:
     whole: Any = items if hasattr(items, "__len__") and hasattr(items, "__getitem__") else list(items)
     if isinstance(whole, dict):
         whole = list(whole)
+    indices = own_indices(group, whole, weight)
+    if group.size > 1:
+        require_enough(len(whole), group.size, "items", "let every rank use all of them")
+    return _take(whole, indices)
+
+
+def own_indices(group: Group, whole: Any, weight: Weight) -> list[int]:
     weights = _weights(whole, weight)
     if group.size == 1:
-        return _take(whole, list(range(len(whole))))
+        return list(range(len(whole)))
     each = [*map(fingerprint, whole)] if isinstance(whole, (list, tuple)) else fingerprint(whole)
     own = len(whole), hash((*each, *weights) if isinstance(each, list) else (each, *weights))
     ranks = group.gather("shard items", own, everyone=True)
@@ -52,8 +59,7 @@ def shard(group: Group, items: Iterable[Any], weight: Weight = None) -> Any:
             "would overlap. Pass the same items in the same order: sort them, or draw them inside "
             "`with hvdrl.same_random():`. Items that are a rank's own already need no sharding."
         )
-    require_enough(len(whole), group.size, "items", "let every rank use all of them")
-    return _take(whole, partition(weights, group.size)[group.rank])
+    return partition(weights, group.size)[group.rank]
 
 
 def _weights(items: Any, weight: Weight) -> list[float]:

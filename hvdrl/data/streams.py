@@ -49,7 +49,7 @@ def existing() -> list[Stream]:
     """Every NumPy and Python generator in the process, however it was made, the global ones too."""
     found = instances([random.Random, *with_subclasses(np.random.BitGenerator)])
     # `gc.freeze()` hides what exists by then.
-    found += [vars(random)["_inst"], np.random.mtrand._rand._bit_generator]
+    found += _global_streams()
     return list({id(stream): stream for stream in found}.values())
 
 
@@ -93,4 +93,18 @@ def fork_torch(rank: int) -> None:
     if torch.cuda.is_available():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
     for generator in generators:
-        generator.manual_seed(derive(generator.get_state().numpy().tobytes(), rank))
+        fork_generator(generator, rank)
+
+
+def fork_generator(generator: torch.Generator, rank: int) -> None:
+    generator.manual_seed(derive(generator.get_state().numpy().tobytes(), rank))
+
+
+def fork_globals(rank: int) -> None:
+    for stream in _global_streams():
+        fork(stream, rank)
+    fork_torch(rank)
+
+
+def _global_streams() -> list[Stream]:
+    return [vars(random)["_inst"], np.random.mtrand._rand._bit_generator]

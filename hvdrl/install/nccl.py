@@ -9,7 +9,12 @@ from hvdrl.errors import SetupError
 
 
 def build_variables(cuda_version: str, scratch: Path) -> dict[str, str]:
-    home = str(_cuda_home(cuda_version))
+    home = toolkit()
+    if home is None:
+        raise SetupError(
+            f"torch is built for CUDA {cuda_version}, so NCCL needs that CUDA toolkit, and none was found. "
+            "Install it and set CUDA_HOME. Or add --without-nccl, and gradients go through the host's memory."
+        )
     variables = {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
@@ -27,18 +32,15 @@ def build_variables(cuda_version: str, scratch: Path) -> dict[str, str]:
     return variables
 
 
-def _cuda_home(cuda_version: str) -> Path:
+def toolkit() -> str | None:
     named = [os.environ.get("HOROVOD_CUDA_HOME"), os.environ.get("CUDA_HOME")]
     homes = [Path(name) for name in named if name]
     if nvcc := shutil.which("nvcc"):
         homes.append(Path(nvcc).resolve().parents[1])
     for home in [*homes, Path("/usr/local/cuda")]:
         if (home / "bin" / "nvcc").exists() and (home / "include" / "cuda_runtime.h").exists():
-            return home
-    raise SetupError(
-        f"torch is built for CUDA {cuda_version}, so Horovod needs that CUDA toolkit, and none was found. "
-        "Install it and set CUDA_HOME, or install torch's CPU build."
-    )
+            return str(home)
+    return None
 
 
 def _torch_nccl() -> Path | None:

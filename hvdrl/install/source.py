@@ -36,7 +36,7 @@ def unpack(sdist: Path, folder: Path) -> Path:
     if found != SHA256:
         raise SetupError(
             f"{sdist} is not the Horovod {VERSION} release: its sha256 is {found}, not {SHA256}. "
-            "Check which index pip uses (`pip config list`)."
+            "Download it again, and check which index pip uses (`pip config list`)."
         )
     with tarfile.open(sdist) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
@@ -44,14 +44,21 @@ def unpack(sdist: Path, folder: Path) -> Path:
     return folder / f"horovod-{VERSION}"
 
 
-def patch(source: Path, torch_version: str) -> None:
-    """Raise the C++ standard to what torch's headers need, and drop the debug information."""
+def patch(source: Path, torch_version: str, cuda: bool) -> None:
+    """Raise the C++ standard to what torch's headers need, drop the debug information, and do without distutils."""
     torch_standard = 20 if Version(torch_version).release >= (2, 14) else 17
     edits = [
         ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
         ("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", f"CMAKE_CXX_STANDARD {torch_standard}"),
         ("setup.py", "'RelWithDebInfo'", "'Release'"),
+        (
+            "horovod/runner/js_run.py",
+            "from distutils.spawn import find_executable",
+            "from shutil import which as find_executable",
+        ),
     ]
+    if not cuda:  # Any toolkit on the machine would turn it on.
+        edits.append(("cmake/Modules/FindPytorch.cmake", "(CUDA_HOME is not None)", "False"))
     for name, old, new in edits:
         path = source / name
         path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")

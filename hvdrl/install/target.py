@@ -2,18 +2,26 @@
 
 import hashlib
 import json
+import os
 import platform
 import shutil
 import subprocess
 import sysconfig
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 
 from hvdrl.errors import SetupError
+from hvdrl.install import nccl
 
 # Raise this when a patch or a build variable changes, so that cached wheels are rebuilt.
 RECIPE = 1
+NO_MPI = "nompi"
 
-SYSTEM_PACKAGES = "sudo apt-get install -y g++ make cmake libopenmpi-dev openmpi-bin"
+SYSTEM_PACKAGES = "sudo apt-get install -y g++ make libopenmpi-dev openmpi-bin"
+CONDA_PACKAGES = "conda install -c conda-forge cxx-compiler make openmpi"
 
 
 @dataclass(frozen=True)
@@ -30,19 +38,52 @@ class Target:
         return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:12]
 
 
-def current_target() -> Target:
-    missing = [tool for tool in ("c++", "make", "cmake", "mpicxx", "mpirun") if not shutil.which(tool)]
+def current_target(with_mpi: bool = True, with_nccl: bool = True) -> Target:
+    """MPI is left out where there is none, and NCCL where there is neither a GPU nor a CUDA toolkit."""
+    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    missing = [tool for tool in (compiler, "make") if not shutil.which(tool)]
     if missing:
         raise SetupError(
             f"Building Horovod needs {', '.join(missing)}, which the PATH lacks. "
-            f"On Debian or Ubuntu run: {SYSTEM_PACKAGES}"
+            f"On Debian or Ubuntu run: {SYSTEM_PACKAGES}. Without root: {CONDA_PACKAGES}"
         )
     import torch
 
-    mpi = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, check=True).stdout
+    with_nccl = with_nccl and bool(torch.cuda.device_count() or nccl.toolkit())
     return Target(
         torch=str(torch.__version__),
-        cuda=torch.version.cuda,
+        cuda=torch.version.cuda if with_nccl else None,
         python=f"{sysconfig.get_config_var('SOABI')} {' '.join(platform.libc_ver())}",
-        mpi=mpi.splitlines()[0],
+        mpi=(with_mpi and shutil.which("mpicxx") and mpi_version()) or NO_MPI,
     )
+
+
+def mpi_version() -> str | None:
+    """Of the `mpirun` on the PATH, if it runs."""
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        command = ["mpirun", "--version"]
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=30
+        ).stdout.splitlines()[0]
+    return None
+
+
+def built_for_torch() -> str | None:
+    """The version that the installed Horovod was compiled against, if it says."""
+    return _build_record().get("torch")
+
+
+def built_with_mpi() -> bool:
+    return _build_record().get("mpi") != NO_MPI
+
+
+def _build_record() -> dict[str, str]:
+    """Read without importing Horovod, which crashes the process under some other torch builds."""
+    with suppress(AttributeError, TypeError, OSError, ValueError):
+        folder = Path(find_spec("horovod").origin).parent  # type: ignore[arg-type, union-attr]
+        record = json.loads((folder / "metadata.json").read_text())
+        return {
+            "torch": record.get("pytorch"),
+            "mpi": NO_MPI if NO_MPI in metadata.version("horovod") else "",
+        }
+    return {}

@@ -12,8 +12,8 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdrl.errors import SetupError
-from hvdrl.install import nccl, source
-from hvdrl.install.target import Target, current_target
+from hvdrl.install import failures, nccl, source
+from hvdrl.install.target import NO_MPI, Target
 
 Say = Callable[[str], None]
 
@@ -21,7 +21,6 @@ Say = Callable[[str], None]
 BUILD_REQUIREMENTS = ["setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "cffi", "packaging"]
 BUILD_VARIABLES = {
     "HOROVOD_WITH_PYTORCH": "1",
-    "HOROVOD_WITH_MPI": "1",
     "HOROVOD_WITH_GLOO": "1",
     "HOROVOD_WITHOUT_TENSORFLOW": "1",
     "HOROVOD_WITHOUT_MXNET": "1",
@@ -34,9 +33,8 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdrl"
 
 
-def install(cache: Path, force: bool, say: Say) -> None:
+def install(target: Target, cache: Path, force: bool, sdist: Path | None, say: Say) -> None:
     """Make the installed Horovod the one built for this torch, Python and MPI."""
-    target = current_target()
     if not force and _installed_version() == f"{source.VERSION}+{_label(target)}":
         say(f"Horovod {source.VERSION} is already installed for torch {target.torch}.")
         return
@@ -44,11 +42,15 @@ def install(cache: Path, force: bool, say: Say) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "build.log"
     pip = partial(_pip, log=log, say=say)
+    if target.mpi == NO_MPI:
+        say(
+            "Without MPI, ranks talk through Gloo, which is slower on CPUs. With Open MPI on the PATH, run this again."
+        )
     pip("install", *BUILD_REQUIREMENTS)
     wheel = next(folder.glob("*.whl"), None)
     if force or wheel is None:
         say(f"Building Horovod {source.VERSION} for torch {target.torch}: a few minutes. Log: {log}")
-        wheel = _build(target, folder, pip)
+        wheel = _build(target, folder, sdist, pip)
     else:
         say(f"Using the cached wheel {wheel}")
     pip("install", "--no-deps", "--force-reinstall", wheel)
@@ -56,7 +58,7 @@ def install(cache: Path, force: bool, say: Say) -> None:
 
 
 def _label(target: Target) -> str:
-    return f"hvdrl{target.key}"
+    return f"hvdrl{target.key}" + f".{NO_MPI}" * (target.mpi == NO_MPI)
 
 
 def _installed_version() -> str | None:
@@ -66,27 +68,44 @@ def _installed_version() -> str | None:
         return None
 
 
-def _build(target: Target, folder: Path, pip: Callable[..., None]) -> Path:
+def _build(target: Target, folder: Path, sdist: Path | None, pip: Callable[..., None]) -> Path:
     with tempfile.TemporaryDirectory(prefix="hvdrl-horovod-") as name:
         scratch = Path(name)
         variables = {
             **BUILD_VARIABLES,
             **(nccl.build_variables(target.cuda, scratch) if target.cuda else {}),
+            **_mpi_variables(target),
             "HOROVOD_LOCAL_VERSION": _label(target),
-            "MAKEFLAGS": f"-j{len(os.sched_getaffinity(0))}",
+            "MAKEFLAGS": _make_flags(),
         }
-        tree = source.unpack(source.fetch(scratch, pip), scratch)
-        source.patch(tree, target.torch)
+        tree = source.unpack(sdist or source.fetch(scratch, pip), scratch)
+        source.patch(tree, target.torch, bool(target.cuda))
+        if not shutil.which(os.environ.get("HOROVOD_CMAKE", "cmake")):
+            pip("install", "--target", scratch / "tools", "cmake")
+            variables["HOROVOD_CMAKE"] = str(scratch / "tools/cmake/data/bin/cmake")
         pip("wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch, tree, variables=variables)
         (built,) = scratch.glob("*.whl")
         # Renamed into place, so that an interrupted copy is never taken for a wheel.
         return Path(shutil.copy(built, folder / f"{os.getpid()}.part")).replace(folder / built.name)
 
 
+def _mpi_variables(target: Target) -> dict[str, str]:
+    if target.mpi == NO_MPI:
+        return {"HOROVOD_WITHOUT_MPI": "1"}
+    # conda-forge's `mpicxx` calls conda's own compiler, which need not be installed.
+    return {"HOROVOD_WITH_MPI": "1", "OMPI_CXX": os.environ.get("OMPI_CXX") or os.environ.get("CXX") or "c++"}
+
+
+def _make_flags() -> str:
+    """An outer make's own flags are not passed on."""
+    jobs = re.search(r"-j ?\d+", os.environ.get("MAKEFLAGS", ""))
+    return jobs[0] if jobs else f"-j{len(os.sched_getaffinity(0))}"
+
+
 def _pip(*arguments: str | Path, log: Path, say: Say, variables: dict[str, str] | None = None) -> None:
     """Run pip with its output in the log, and show the compiler's progress in steps of a tenth."""
     shown = 0
-    errors = []
+    output = []
     with (
         log.open("a", encoding="utf-8", buffering=1) as file,
         subprocess.Popen(
@@ -100,12 +119,17 @@ def _pip(*arguments: str | Path, log: Path, say: Say, variables: dict[str, str] 
     ):
         for line in process.stdout or ():
             file.write(line)
-            if re.search(r"\berror\b[: ]", line, re.IGNORECASE):
-                errors.append(line.strip()[:300])
+            output.append(line)
             if (match := PERCENT.search(line)) and int(match[1]) // 10 > shown:
                 shown = int(match[1]) // 10
                 say(f"  compiling: {match[1]}%")
     if process.returncode:
         raise SetupError(
-            "\n  ".join([f"`pip {arguments[0]}` failed:", *errors[:4], f"The whole log is {log}"])
+            "\n  ".join(
+                [
+                    f"`pip {arguments[0]}` failed:",
+                    *failures.explain("".join(output)),
+                    f"The whole log is {log}",
+                ]
+            )
         )

@@ -11,7 +11,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from hvdrl.errors import Failure, RankFailedError
+from hvdrl.errors import Failure, Preempted, RankFailedError
 
 
 class Script(NamedTuple):
@@ -19,6 +19,7 @@ class Script(NamedTuple):
     is_module: bool
     arguments: list[str]
     options: Mapping[str, Any]
+    folder: str
 
     def encode(self) -> str:
         """As one plain word, which neither horovodrun, mpirun nor a shell will reinterpret."""
@@ -44,7 +45,19 @@ def run(script: Script) -> None:
 
 def main() -> None:
     """A rank's entry point under `hvdrl run -np N`."""
-    run(Script.decode(sys.argv[1]))
+    from hvdrl.comm import elastic
+
+    script = Script.decode(sys.argv[1])
+    if os.path.isdir(script.folder):
+        os.chdir(script.folder)  # Gloo's launcher loses a folder with a space in its name.
+    if elastic.is_launch():
+        elastic.join()
+    try:
+        run(script)
+    except Preempted as stop:
+        if stop.number:
+            raise
+        elastic.rejoin()
 
 
 def _execute(script: Script) -> dict[str, Any]:

@@ -1,21 +1,25 @@
-"""Starts Horovod's launcher, passes signals on to it, and sees that no process of the job is left."""
+"""Starts Horovod's launcher, gives the ranks its signals, and sees that no process of the job is left."""
 
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 
 import psutil
 
+from hvdrl.comm import exits
 from hvdrl.comm.children import adopt_orphans
 from hvdrl.errors import SetupError
 from hvdrl.launch.script import Script
 from hvdrl.report.run import WRITER
 
 _WRITER_SECONDS = 12
+_LAUNCHER_SECONDS = 8  # For the launcher to end once it should. After a cut link mpirun never does.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def python_command(module: str) -> list[str]:
@@ -23,34 +27,77 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; del sys.path[0]; from {module} import main; sys.exit(main())"]
 
 
-def supervise(script: Script, ranks: int, launcher_arguments: list[str]) -> int:
+def supervise(script: Script, launcher_arguments: list[str], grace: float = 60, max_restarts: int = 0) -> int:
     """Returns the job's exit code."""
     if find_spec("horovod") is None:
         raise SetupError(
             "Horovod is not installed. Run `hvdrl install-horovod`, which builds it for your torch."
         )
-    command = [
-        *python_command("hvdrl.comm.launcher"),
-        *("-np", str(ranks), *launcher_arguments),
-        *python_command("hvdrl.launch.script"),
-        script.encode(),
-    ]
-    # The ranks' stderr is a pipe, so a progress bar learns the terminal's width from here.
-    width = {"COLUMNS": str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
+    rank_command = [*python_command("hvdrl.launch.script"), script.encode()]
     adopt_orphans()
-    launcher = subprocess.Popen(command, env=width | dict(os.environ), start_new_session=True)
-    received = []
-
-    def pass_on(number: int, frame: object) -> None:
-        received.append(number)
-        launcher.send_signal(signal.SIGTERM if len(received) == 1 else signal.SIGKILL)
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    received: list[int] = []
+    for number in (*_SIGNALS, exits.ABORTED):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-            signal.signal(number, pass_on)
-    code = launcher.wait()
-    _end_descendants()
-    return 128 + received[0] if received else code if code >= 0 else 128 - code
+            signal.signal(number, lambda number, frame: received.append(number))
+    for restart in range(max_restarts + 1):
+        code = _Launch(launcher_arguments, rank_command, grace).wait(received)
+        _end_descendants()
+        received[:] = [number for number in received if number != exits.ABORTED]
+        if received or code == 0:
+            break
+        if restart < max_restarts:
+            print(f"hvdrl: exit code {code}. Restart {restart + 1} of {max_restarts}.", file=sys.stderr)
+    return 128 + received[0] if received else code
+
+
+class _Launch:
+    def __init__(self, launcher_arguments: list[str], rank_command: list[str], grace: float) -> None:
+        self._rank_command = rank_command
+        self._grace = grace
+        # The ranks' stderr is a pipe, so a progress bar learns the terminal's width from here.
+        width = {"COLUMNS": str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
+        self._launcher = subprocess.Popen(
+            [*python_command("hvdrl.comm.launcher"), *launcher_arguments, *rank_command],
+            env=width | dict(os.environ) | {exits.SUPERVISOR: exits.identify(psutil.Process())},
+            start_new_session=True,
+        )
+
+    def wait(self, received: list[int]) -> int:
+        """The first signal goes to the ranks. The second, or the end of the grace, goes to the launcher."""
+        handled, asked, terminated, deadline = 0, False, False, float("inf")
+        while (code := self._launcher.poll()) is None:
+            if handled < len(received):
+                number, handled = received[handled], handled + 1
+                if number == exits.ABORTED:
+                    deadline = min(deadline, time.monotonic() + _LAUNCHER_SECONDS)
+                else:
+                    delivered = not asked and self._ask_ranks(
+                        signal.SIGTERM if number == signal.SIGHUP else number
+                    )
+                    asked, deadline = True, min(deadline, time.monotonic() + self._grace * delivered)
+            elif time.monotonic() >= deadline:
+                self._launcher.send_signal(signal.SIGKILL if terminated else signal.SIGTERM)
+                terminated, deadline = True, time.monotonic() + _LAUNCHER_SECONDS
+            time.sleep(0.05)
+        return (code if code >= 0 else 128 - code) or int(terminated)
+
+    def _ask_ranks(self, number: int) -> bool:
+        """Past the launcher, which would kill them within seconds. Ranks on other hosts hear from these."""
+        delivered = False
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if self._runs_script(process) and not self._runs_script(process.parent()):  # Not a fork.
+                    process.send_signal(number)
+                    delivered = True
+        with suppress(psutil.Error):
+            launcher = psutil.Process(self._launcher.pid)
+            if not delivered and launcher.name() in ("mpirun", "prterun") and launcher.children():
+                launcher.send_signal(signal.SIGUSR1)  # The one signal that it forwards with no deadline.
+                delivered = True
+        return delivered
+
+    def _runs_script(self, process: psutil.Process | None) -> bool:
+        return process is not None and process.cmdline()[1:] == self._rank_command[1:]
 
 
 def _end_descendants() -> None:

@@ -2,9 +2,10 @@
 
 import functools
 import inspect
+import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -61,6 +62,16 @@ class Patches:
                 setattr(owner, name, before)
 
         self.on_undo(restore)
+
+    def set_variables(self, variables: Mapping[str, str]) -> None:
+        """In the environment."""
+        for name, value in variables.items():
+            before = os.environ.get(name)
+            os.environ[name] = value
+            if before is None:
+                self.on_undo(functools.partial(os.environ.pop, name, None))
+            else:
+                self.on_undo(functools.partial(os.environ.update, {name: before}))
 
     def when_imported(self, name: str, callback: Callback) -> None:
         """Call back with the module: now if it is loaded, or else once something imports it."""

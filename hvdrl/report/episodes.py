@@ -21,7 +21,7 @@ class Episodes:
         self._group = group
         self._run = run
         self._finished: list[tuple[float, float]] = []
-        self._total_steps = self._total_episodes = 0
+        self.total_steps = self.total_episodes = 0
         self._clock: float | None = None
 
     def add(self, episode_return: float, length: float) -> None:
@@ -35,13 +35,13 @@ class Episodes:
         new = _Tally(*map(sum, zip(*self._group.gather("pool the episodes", own).values(), strict=True)))
         if not (new.steps or new.episodes):
             return
-        self._total_steps += new.steps
-        self._total_episodes += new.episodes
-        figures: dict[str, float] = {"env_steps": self._total_steps, "episodes": self._total_episodes}
+        self.total_steps += new.steps
+        self.total_episodes += new.episodes
+        figures: dict[str, float] = {"env_steps": self.total_steps, "episodes": self.total_episodes}
         if new.episodes:
             figures["episode_return"] = new.returns / new.episodes
             figures["episode_length"] = new.lengths / new.episodes
         before, self._clock = self._clock, perf_counter()
         if before is not None:
             figures["env_steps_per_second"] = new.steps / (self._clock - before)
-        self._run.metrics({"hvdrl": figures}, self._total_steps)
+        self._run.metrics({"hvdrl": figures}, self.total_steps)

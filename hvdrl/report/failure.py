@@ -4,13 +4,17 @@ import sys
 import traceback
 from types import TracebackType
 
-from hvdrl.errors import RankFailedError
+from hvdrl.errors import Preempted, RankFailedError
+from hvdrl.report.credentials import without_credentials
 
 _SHOWN = "_hvdrl_shown"
 
 
 def show(error: BaseException, rank: int) -> None:
-    text = "".join(traceback.format_exception(error))
+    if isinstance(error, Preempted):
+        print(f"\nhvdrl: {error}\n" * (rank == 0), end="", file=sys.__stderr__, flush=True)
+        return
+    text = without_credentials("".join(traceback.format_exception(error)))
     print(f"hvdrl: rank {rank} failed.\n{text}", end="", file=sys.__stderr__, flush=True)
 
 

@@ -39,7 +39,3 @@ def as_number(value: Any) -> float | None:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
         return None
-
-
-def without_credentials(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://***@", text)

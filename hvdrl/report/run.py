@@ -13,13 +13,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hvdrl.errors import warn
-from hvdrl.report.names import Keys, as_number, flatten, without_credentials
+from hvdrl.report import checkout
+from hvdrl.report.credentials import shown_value, without_credentials
+from hvdrl.report.names import Keys, as_number, flatten
 from hvdrl.report.spool import Spool
+from hvdrl.report.store import DEFAULT_URI, default_uri
 
-DEFAULT_URI = "sqlite:///mlflow.db"
 WRITER = "hvdrl.report.writer"
 # Without the working directory on its path, where a user's `random.py` could shadow a library.
 _START_WRITER = f"import os, sys; del sys.path[0]; from {WRITER} import main; os._exit(main(*sys.argv[1:]))"
+_LONGEST_WAIT = 45
 
 
 class Destination(NamedTuple):
@@ -31,7 +34,7 @@ class Destination(NamedTuple):
     @classmethod
     def from_environment(cls) -> "Destination":
         names = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME")
-        return cls(os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI, *(os.environ.get(n) for n in names))
+        return cls(default_uri(), *(os.environ.get(n) for n in names))
 
 
 class Run:
@@ -44,6 +47,9 @@ class Run:
 
     def artifact(self, name: str, save: Callable[[str], object]) -> None:
         """Call `save` with a path, and store the file under that name."""
+
+    def continue_as(self, key: str, folder: Path) -> None:
+        """Be one run with the job's other launches, which have this key and keep their records in that folder."""
 
     def describe(self) -> str:
         return "off"
@@ -60,16 +66,19 @@ class SpooledRun(Run):
         self.name = f"{Path(sys.argv[0] or 'python').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         self._job_params = params
         self._folder = os.getcwd()
+        self._checkout = checkout.tags(sys.argv[0])
         self._began = _now()
         self._spool: Spool | None = None
         self._writer: subprocess.Popen[bytes] | None = None
         self._target: Destination | None = None
         self._metric_keys, self._param_keys = Keys(), Keys()
-        self._steps: Counter[str] = Counter()
+        self.next_steps: Counter[str] = Counter()
         self._params: dict[str, str] = {}
         self._warned: set[str] = set()
         self._lock = threading.RLock()
         self._ended = False
+        self._key = ""
+        self._spools: Path | None = None
 
     @property
     def opened(self) -> bool:
@@ -84,13 +93,13 @@ class SpooledRun(Run):
                     name, f"The metric {name!r} is not one number, and is not logged. Log its mean."
                 )
             else:
-                at = self._steps[name] if step is None else int(step)
-                self._steps[name] = at + 1
+                at = self.next_steps[name] if step is None else int(step)
+                self.next_steps[name] = at + 1
                 self._append("metric", key=self._metric_keys(name), value=number, step=at, time=_now())
 
     def params(self, values: Mapping[Any, Any]) -> None:
         for name, value in flatten(values, "."):
-            text = without_credentials(str(value)).encode(errors="replace").decode()
+            text = shown_value(name, str(value)).encode(errors="replace").decode()
             if name not in self._params:
                 self._params[name] = text
                 self._append("param", key=self._param_keys(name), value=text)
@@ -103,6 +112,11 @@ class SpooledRun(Run):
             path = Path(tempfile.mkdtemp(dir=folder), name)
             save(str(path))
             self._append("artifact", path=str(path.relative_to(folder)))
+
+    def continue_as(self, key: str, folder: Path) -> None:
+        self._key, self._spools = key, folder
+        if self._spool:
+            self._aim(self._spool)
 
     def describe(self) -> str:
         self._open()
@@ -131,9 +145,13 @@ class SpooledRun(Run):
             self._ended = True
         assert self._writer is not None and self._spool is not None
         try:
-            failed = self._writer.wait(seconds)
+            failed = self._writer.wait(seconds or _LONGEST_WAIT)
         except subprocess.TimeoutExpired:
-            return  # It goes on by itself.
+            if seconds is None:
+                warn(
+                    f"MLflow is slow. Process {self._writer.pid} goes on sending the run from {self._spool.folder}."
+                )
+            return
         if failed and first:
             resend = shlex.join([sys.executable, "-m", WRITER, str(self._spool.folder)])
             warn(
@@ -144,7 +162,10 @@ class SpooledRun(Run):
         if self._ended:
             return
         spool = self._open()
-        spool.append(kind, **fields)
+        try:
+            spool.append(kind, **fields)
+        except OSError as error:
+            self._warn_once("disk", f"Records for MLflow are being lost: {spool.folder}: {error.strerror}.")
         if kind != "end" and "" not in self._warned and spool.problem.exists():
             self._warn_once(
                 "", f"MLflow cannot be written to ({self._problem()}). Records wait in {spool.folder}."
@@ -153,15 +174,16 @@ class SpooledRun(Run):
     def _open(self) -> Spool:
         with self._lock:
             if self._spool is None:
-                self._spool = Spool(Path(tempfile.mkdtemp(prefix="hvdrl-run-")))
+                self._spool = Spool.create(self._spools)
                 self._aim(self._spool)
                 self.params(self._job_params())
+                self._append("packages")
                 with (self._spool.folder / "writer.log").open("wb") as log:
                     self._writer = subprocess.Popen(
                         [sys.executable, "-c", _START_WRITER, str(self._spool.folder), str(os.getpid())],
                         cwd=self._folder,
                         env={**os.environ, "OMP_NUM_THREADS": "1"},
-                        stdin=subprocess.DEVNULL,
+                        stdin=subprocess.PIPE,
                         stdout=log,
                         stderr=log,
                         start_new_session=True,
@@ -170,8 +192,10 @@ class SpooledRun(Run):
 
     def _aim(self, spool: Spool) -> None:
         self._target = self.destination()
-        tags = {"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL"}
-        spool.append("open", **self._target._asdict(), name=self.name, tags=tags, time=self._began)
+        tags = {"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL", **self._checkout}
+        spool.append(
+            "open", **self._target._asdict(), name=self.name, tags=tags, key=self._key, time=self._began
+        )
 
     def _problem(self) -> str:
         assert self._spool is not None

@@ -1,7 +1,10 @@
-"""Throughput, and where the time went, as metrics of the run."""
+"""Throughput, where the time went, and each rank's load, as metrics of the run."""
 
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import NamedTuple
+
+import psutil
+import torch
 
 from hvdrl.comm.group import Group
 from hvdrl.report.run import Run
@@ -12,6 +15,7 @@ class Totals(NamedTuple):
     samples: int
     waiting: float
     communicating: float
+    cpu: float
 
 
 class Speed:
@@ -19,7 +23,7 @@ class Speed:
         self._group = group
         self._run = run
         self._last = self._totals(0)
-        self._seen = 0
+        self.samples_seen = 0
         self._step = 0
 
     def start(self, samples: int) -> None:
@@ -35,7 +39,7 @@ class Speed:
         self._last, self._step = now, step
         ranks = self._group.gather("report the speed", own)
         new = sum(totals.samples for totals in ranks.values())
-        self._seen += new
+        self.samples_seen += new
         seconds = sum(totals.clock for totals in ranks.values())
         figures: dict[str, float] = {
             "communication_share": sum(totals.communicating for totals in ranks.values()) / seconds,
@@ -44,8 +48,22 @@ class Speed:
             "slowest_rank": min(ranks, key=lambda rank: ranks[rank].waiting),
         }
         if new:
-            figures |= {"samples_seen": self._seen, "samples_per_second": new / own.clock}
-        self._run.metrics({"hvdrl": figures}, step)
+            figures |= {"samples_seen": self.samples_seen, "samples_per_second": new / own.clock}
+        loads = self._group.gather("report the speed", _load(own))
+        self._run.metrics(
+            {"hvdrl": figures, "system": {f"rank{rank}": load for rank, load in loads.items()}}, step
+        )
 
     def _totals(self, samples: int) -> Totals:
-        return Totals(perf_counter(), samples, self._group.seconds_waiting, self._group.seconds_summing)
+        group = self._group
+        return Totals(perf_counter(), samples, group.seconds_waiting, group.seconds_summing, process_time())
+
+
+def _load(spent: Totals) -> dict[str, float]:
+    load = {
+        "cpu_percent": 100 * spent.cpu / spent.clock,
+        "memory_mb": psutil.Process().memory_info().rss / 1e6,
+    }
+    if torch.cuda.is_initialized():
+        load["gpu_memory_mb"] = torch.cuda.memory_reserved() / 1e6
+    return load

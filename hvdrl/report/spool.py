@@ -1,18 +1,40 @@
 """The folder through which rank 0 hands records to the process that writes them to MLflow."""
 
+import fcntl
 import json
 import os
+import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
+_LAUNCH = "launch-"
 
 
 @dataclass(frozen=True)
 class Spool:
     folder: Path
+
+    @classmethod
+    def create(cls, parent: Path | None) -> "Spool":
+        """In a folder that the job's launches share, or else in a temporary one."""
+        if parent is None:
+            return cls(Path(tempfile.mkdtemp(prefix="hvdrl-run-")))
+        parent.mkdir(exist_ok=True)
+        return cls(Path(tempfile.mkdtemp(prefix=f"{_LAUNCH}{time.time_ns()}-", dir=parent)))
+
+    def take_turn(self) -> list["Spool"]:
+        """Wait until earlier launches' writers have gone, and return what they left unsent."""
+        if not self.folder.name.startswith(_LAUNCH):
+            return []
+        with suppress(OSError):  # The lock lasts as long as this process.
+            fcntl.lockf(os.open(self.folder.with_name("lock"), os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+        found = sorted(self.folder.parent.glob(f"{_LAUNCH}*/records.jsonl"))
+        return [Spool(path.parent) for path in found if path.parent.name < self.folder.name]
 
     @property
     def records(self) -> Path:
@@ -31,7 +53,8 @@ class Spool:
 
     def append(self, kind: str, **fields: Any) -> None:
         with self.records.open("ab", buffering=0) as file:
-            file.write(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            # The first newline ends whatever a kill or a full disk has cut short.
+            file.write(b"\n" + json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
     def read(self, offset: int) -> Iterator[tuple[Record, int]]:
         """Whole records from that byte on, each with the offset of the next."""
@@ -40,7 +63,11 @@ class Spool:
             for line in file:
                 if line.endswith(b"\n"):
                     offset += len(line)
-                    yield json.loads(line), offset
+                    try:
+                        record = json.loads(line)
+                    except ValueError:
+                        continue
+                    yield record, offset
 
 
 def write_atomically(path: Path, text: str) -> None:

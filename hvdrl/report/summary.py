@@ -16,6 +16,10 @@ class Summary:
             if self._shown:
                 self._print([(topic, text)])
 
+    def say(self, topic: str, text: str) -> None:
+        """Print a line at once, since no step may follow."""
+        self._print([(topic, text)])
+
     def show(self, first: dict[str, str], last: dict[str, str]) -> None:
         self._shown = True
         self._print([*first.items(), *self._lines, *last.items()])

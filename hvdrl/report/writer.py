@@ -6,20 +6,26 @@ and so that a run whose rank 0 was killed can still be marked KILLED.
 
 import json
 import os
+import select
 import shutil
 import signal
 import sys
 import time
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from hvdrl.report.names import MAX_PARAM, without_credentials
+from hvdrl.report.credentials import without_credentials
+from hvdrl.report.names import MAX_PARAM
 from hvdrl.report.spool import Record, Spool, write_atomically
+from hvdrl.report.store import limit_requests
 
 _METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
+_JOB_TAG = "hvdrl.job"
 
 
 @dataclass
@@ -31,6 +37,9 @@ class Progress:
     offset: int = 0
     replay_until: int = 0
     ended: bool = False
+    resumed: bool = False
+    last_steps: dict[str, int] = field(default_factory=dict)
+    """How far earlier launches got with each metric. Steps that are done again are not logged again."""
 
 
 class Writer:
@@ -64,6 +73,8 @@ class Writer:
             self._params(records)
         elif kind == "artifact":
             self._client.log_artifact(progress.run_id, str(self._spool.folder / records[0]["path"]))
+        elif kind == "packages":
+            self._packages()
         elif kind == "end":
             self._end(records[0])
         elif offset > progress.replay_until:
@@ -75,28 +86,52 @@ class Writer:
     def _open(self, record: Record, offset: int) -> bool:
         progress = self.progress
         # The script has opened a run after hvdrl did. The job moves there, with all that it has logged.
-        moving = progress.ours
+        moving = progress.ours and not progress.resumed
+        if progress.ours and progress.resumed:
+            self._client.set_terminated(progress.run_id)
         if moving:
             self._client.set_terminated(progress.run_id)
             self._client.delete_run(progress.run_id)
             progress.replay_until = offset
         progress.uri, progress.ours = record["uri"], False
-        progress.run_id = record["run_id"] or self._create(record)
+        earlier = record["key"] and (record["run_id"] or self._find(record))
+        progress.run_id = earlier or record["run_id"] or self._create(record)
+        progress.resumed, progress.last_steps = bool(earlier), {}
+        if earlier:
+            self._client.update_run(earlier, status="RUNNING")
+            latest = self._client.get_run(earlier).data.to_proto().metrics
+            progress.last_steps = {metric.key: metric.step for metric in latest}
         progress.ours = not record["run_id"]
         return moving
 
+    def _packages(self) -> None:
+        lines = {f"{package.name}=={package.version}\n" for package in metadata.distributions()}
+        self._client.log_text(self.progress.run_id, "".join(sorted(lines, key=str.lower)), "packages.txt")
+
+    def _find(self, record: Record) -> str | None:
+        key_is_ours = f"tags.`{_JOB_TAG}` = '{int(record['key'], 16):032x}'"
+        found = self._client.search_runs([self._experiment(record)], key_is_ours, max_results=1)
+        return found[0].info.run_id if found else None
+
     def _create(self, record: Record) -> str:
+        tags = record["tags"] | ({_JOB_TAG: record["key"]} if record["key"] else {})
+        run = self._client.create_run(self._experiment(record), record["time"], tags, record["name"])
+        return str(run.info.run_id)
+
+    def _experiment(self, record: Record) -> str:
         client = self._client
         experiment = record["experiment_id"] or "0"
         if name := record["experiment_name"]:
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
-        return str(client.create_run(experiment, record["time"], record["tags"], record["name"]).info.run_id)
+        return str(experiment)
 
     def _metrics(self, records: list[Record]) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(r["key"], r["value"], r["time"], r["step"]) for r in records]
+        last = self.progress.last_steps
+        new = [r for r in records if r["key"] not in last or r["step"] > last[r["key"]]]
+        metrics = [Metric(r["key"], r["value"], r["time"], r["step"]) for r in new]
         self._client.log_batch(self.progress.run_id, metrics=metrics)
 
     def _params(self, records: list[Record]) -> None:
@@ -126,30 +161,32 @@ def main(folder: str, rank_pid: str = "") -> int:
     if rank_pid:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-    # A dead server is asked again from the loop below, and must not hold up the end of the job.
-    for name, value in [
-        ("HTTP_REQUEST_MAX_RETRIES", "1"),
-        ("HTTP_REQUEST_TIMEOUT", "20"),
-        ("DISABLE_TELEMETRY", "true"),
-    ]:
-        os.environ.setdefault(f"MLFLOW_{name}", value)
-    spool = Spool(Path(folder))
+    limit_requests()  # A dead server is asked again from the loop below.
+    spool = Spool(Path(folder).absolute())
+    earlier = spool.take_turn()
+    if not spool.records.exists():
+        return 0  # A later launch's writer has sent it.
     writer = Writer(spool)
     closed, seen, retry_at = False, 0, 0.0
     while True:
-        orphaned = str(os.getppid()) != rank_pid
+        # The pipe closes when an elastic rank replaces its process, which keeps its id.
+        orphaned = str(os.getppid()) != rank_pid or bool(select.select([sys.stdin], [], [], 0)[0])
         for record, seen in spool.read(seen):  # noqa: B007, B020
             closed = closed or record["kind"] == "end"
-        if orphaned and not closed:
-            spool.append("end", status="KILLED", reason="", time=int(time.time() * 1000))
-            closed = True
-        if closed or time.monotonic() >= retry_at:
+        killed = orphaned and not closed
+        if closed or killed or time.monotonic() >= retry_at:
             try:
+                while earlier:
+                    Writer(earlier[0]).drain()
+                    shutil.rmtree(earlier.pop(0).folder)
+                if killed:
+                    spool.append("end", status="KILLED", reason="", time=int(time.time() * 1000))
                 writer.drain()
             except Exception as error:
                 problem = without_credentials(f"{type(error).__name__}: {error}")
-                write_atomically(spool.problem, problem)
-                if closed:
+                with suppress(OSError):
+                    write_atomically(spool.problem, problem)
+                if closed or killed:
                     print(problem, file=sys.stderr)
                     return 1
                 retry_at = time.monotonic() + 15

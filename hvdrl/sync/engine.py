@@ -65,7 +65,7 @@ class Engine:
         self._count = 0
         self._warned_of_settings = False
         self._looked_around = False
-        self._built_at = 0
+        self.built_at = 0
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
         self._tuning = StepTuning()
@@ -110,7 +110,7 @@ class Engine:
         gradients = self.reducer.gradients_of(params, compress)
         owner = weakref.ref(optimizer, lambda ref: self._tracked.pop(key, None))
         self._tracked[key] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params), owner)
-        self._looked_around, self._built_at = False, self.reducer.steps
+        self._looked_around, self.built_at = False, self.reducer.steps
         self._hold(optimizer)
         if late and sent and self._lockstep.leads:
             warn(
@@ -214,7 +214,7 @@ class Engine:
         tracked.gradients.fresh = False
         self._hold(optimizer)
         steps = self.reducer.steps = self.reducer.steps + 1
-        if steps % self.options.check_every == 0 or steps - self._built_at in _EARLY_CHECKS:
+        if steps % self.options.check_every == 0 or steps - self.built_at in _EARLY_CHECKS:
             self.check()
 
     def _hold(self, optimizer: Optimizer) -> None:

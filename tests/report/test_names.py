@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hvdrl.report.names import Keys, without_credentials
+from hvdrl.report.names import Keys
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -16,7 +16,3 @@ def test_random_names_give_valid_and_distinct_keys(seed):
     for name in names:
         _validate_metric_name(keys(name))
     assert len({keys(name) for name in names}) == len(names)
-
-
-def test_credentials_are_removed():
-    assert without_credentials("at https://me:p@ss@host/x") == "at https://***@host/x"

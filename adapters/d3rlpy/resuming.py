@@ -1,0 +1,174 @@
+"""Checkpoints for d3rlpy's loops. These always count from zero, so the steps that are done pass with no work."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import d3rlpy.algos.qlearning.base
+import d3rlpy.algos.transformer.base
+from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
+from d3rlpy.dataset import Episode
+from d3rlpy.logging import D3RLPyLogger
+from d3rlpy.optimizers import OptimizerWrapper
+
+from hvdrl import jobs
+from hvdrl.adapters.d3rlpy.learnable import Algo
+from hvdrl.plugins.patches import Patches
+from hvdrl.resume.loop import Loop
+from hvdrl.resume.things import Attributes
+
+
+class Resumption:
+    def __init__(self, loop: Loop, algo: Algo) -> None:
+        self.loop = loop
+        self.skipping = False
+        self.step = 0
+        self.results: list[tuple[int, dict[str, float]]] = []
+        """Of the epochs so far, for `fit` to return."""
+        self.buffer: Any = None
+        self.patches = Patches()
+        self._algo = algo
+        self._name: str | None = None
+
+    def patch(self) -> None:
+        self.patches.wrap(D3RLPyLogger, "__init__", self._open_logger)
+        muted: list[tuple[Any, str]] = [
+            *((D3RLPyLogger, name) for name in ("add_metric", "commit", "save_model")),
+            *((base, "update") for base in (QLearningAlgoBase, TransformerAlgoBase)),
+            (d3rlpy.algos.transformer.base, "evaluate_transformer_with_environment"),
+        ]
+        for owner, name in muted if self.loop.step else ():
+            self.patches.wrap(owner, name, self.unless_done)
+
+    def _open_logger(self, original: Callable[..., None], logger: D3RLPyLogger, /, *a: Any, **k: Any) -> None:
+        """By now the networks are built. The log goes on in the folder of the first launch."""
+        call = inspect.signature(original).bind(logger, *a, **k)
+        if call.arguments["algo"] is not self._algo:
+            return original(logger, *a, **k)
+        self._name = self.loop.peek("progress", {}).get("_name")
+        if self._name:
+            call.arguments.update(experiment_name=self._name, with_timestamp=False)
+        original(*call.args, **call.kwargs)
+        self._name = logger._experiment_name
+        things = {"progress": Attributes(self, ["_name", "results"]), "log": logger._metrics_buffer}
+        buffers = {"buffer": _Episodes(self.buffer)} if self.buffer is not None else {}
+        self.loop.restore(things | _parts(self._algo), buffers)
+
+    def before_step(self) -> None:
+        self.skipping = self.step < self.loop.step
+        if not self.skipping:
+            self.loop.between_steps(self.step)
+        self.step += 1
+
+    def unless_done(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return {} if self.skipping else function(*args, **kwargs)
+
+
+@contextmanager
+def _resumption(algo: Algo) -> Iterator[Resumption]:
+    with jobs.require().checkpoints.loop() as loop:
+        resumption = Resumption(loop, algo)
+        try:
+            if loop.saves:
+                resumption.patch()
+            yield resumption
+            loop.finish(resumption.step)
+        finally:
+            resumption.patches.undo()
+
+
+@contextmanager
+def offline(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
+    """Changes the arguments of `fitter`, or of a transformer's `fit`."""
+    with _resumption(algo) as resumption:
+        if resumption.loop.saves:
+            given["dataset"] = _Dataset(given["dataset"], resumption)
+            for name in ("callback", "epoch_callback"):
+                if given.get(name):
+                    given[name] = partial(resumption.unless_done, given[name])
+            if given.get("evaluators"):
+                given["evaluators"] = {
+                    name: partial(resumption.unless_done, _on_own_dataset, evaluator)
+                    for name, evaluator in given["evaluators"].items()
+                }
+        yield resumption
+
+
+@contextmanager
+def online(algo: Algo, given: dict[str, Any], buffer: Any) -> Iterator[None]:
+    """`fit_online`'s count is its loop variable, so there the range can simply start later."""
+
+    def steps(original: Callable[..., Any], *args: int) -> Iterator[int]:
+        if len(args) == 1 or resumption.step:
+            yield from original(*args)
+            return
+        resumption.step = resumption.loop.step
+        for step in original(args[0] + resumption.step, args[1]):
+            resumption.before_step()
+            yield step
+
+    with _resumption(algo) as resumption:
+        resumption.buffer = buffer
+        if resumption.loop.step and not jobs.require().options.checkpoint_buffers:
+            # The buffer fills again for as long as it did at first.
+            given["update_start_step"] = resumption.loop.step + max(
+                given["update_start_step"], given["random_steps"]
+            )
+        module, patches = d3rlpy.algos.qlearning.base, resumption.patches
+        if resumption.loop.saves:
+            patches.wrap(module, "trange", steps)
+            patches.replace(module, "range", patches.wrapped(range, steps))
+        yield
+
+
+def _on_own_dataset(evaluator: Callable[..., float], algo: Algo, dataset: "_Dataset") -> float:
+    return evaluator(algo, dataset.own)
+
+
+def _parts(algo: Algo) -> dict[str, Any]:
+    """Under the algorithm's name, so that another algorithm's checkpoint is refused."""
+    name, impl = type(algo).__name__, algo.impl
+    assert impl is not None
+    parts: dict[str, Any] = {name: Attributes(algo, ["_grad_step"]), "impl": Attributes(impl, ["_tokens"])}
+    for key, part in impl._checkpointer.modules.items():
+        if isinstance(part, OptimizerWrapper):
+            parts |= {f"{key}.scheduler": part._lr_scheduler} if part._lr_scheduler else {}
+        parts[key] = part.optim if isinstance(part, OptimizerWrapper) else part
+    return parts
+
+
+class _Dataset:
+    """The loop draws a batch first thing in a step, after all the work of the step and the epoch before."""
+
+    def __init__(self, own: Any, resumption: Resumption) -> None:
+        self.own = own
+        self._resumption = resumption
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.own, name)
+
+    def sample_transition_batch(self, batch_size: int) -> Any:
+        self._resumption.before_step()
+        return None if self._resumption.skipping else self.own.sample_transition_batch(batch_size)
+
+    def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
+        self._resumption.before_step()
+        return None if self._resumption.skipping else self.own.sample_trajectory_batch(batch_size, length)
+
+
+class _Episodes:
+    """What an online buffer has gained since the loop began."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+        self._given = {id(episode): episode for episode in buffer.episodes}
+
+    def state_dict(self) -> dict[str, Any]:
+        gained = [episode for episode in self._buffer.episodes if id(episode) not in self._given]
+        return {"episodes": [episode.serialize() for episode in gained]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for episode in state["episodes"]:
+            self._buffer.append_episode(Episode.deserialize(episode))

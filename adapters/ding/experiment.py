@@ -1,0 +1,56 @@
+"""One experiment folder, which rank 0 chooses and alone writes to."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from inspect import signature
+from types import ModuleType
+from typing import Any
+
+import ding.config.config
+from ding.utils import DDPContext, LoggerFactory
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    job = jobs.require()
+    patches.wrap_everywhere(ding.config.config, "compile_config", _compile_config)
+    if job.together:  # A script that is written for DDP needs no edit.
+        patches.wrap(DDPContext, "__enter__", lambda original, context: None)
+        patches.wrap(DDPContext, "__exit__", lambda original, context, *error: None)
+    if job.group.rank:
+        scratch = tempfile.TemporaryDirectory(prefix="hvdrl-ding-", ignore_cleanup_errors=True)
+        patches.on_undo(scratch.cleanup)
+        patches.wrap(
+            LoggerFactory,
+            "create_logger",
+            lambda create, cls, path, *a, **k: create(cls, scratch.name, *a, **k),
+        )
+        patches.when_imported("ding.entry", lambda module: _tell_entries_the_rank(patches, module))
+
+
+def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    job, group = jobs.require(), world.group()
+    call = signature(original).bind(*args, **kwargs)
+    if group.rank:
+        call.arguments["save_cfg"] = False
+    cfg = original(*call.args, **call.kwargs)
+    cfg.exp_name = group.broadcast("choose the experiment's folder", cfg.exp_name, everyone=True)
+    if job.together:
+        cfg.policy.multi_gpu = False
+    job.note("checkpoints", f"{cfg.exp_name}/ckpt")
+    job.run.params(
+        {"ding": {"exp_name": cfg.exp_name, "seed": cfg.seed, "env": cfg.env, "policy": cfg.policy}}
+    )
+    return cfg
+
+
+def _tell_entries_the_rank(patches: Patches, entry: ModuleType) -> None:
+    """They write `result.pkl` where it is 0."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("ding.entry.") and "get_rank" in vars(module):
+            patches.replace(module, "get_rank", hvdrl.rank)

@@ -1,0 +1,81 @@
+"""Collectors, buffers and evaluators: every answer that steers the training loop is the same on all ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ding.envs import BaseEnvManager
+from ding.worker import (
+    AdvancedReplayBuffer,
+    EpisodeSerialCollector,
+    InteractionSerialEvaluator,
+    NaiveReplayBuffer,
+    SampleSerialCollector,
+)
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.comm import world
+from hvdrl.data.streams import derive
+from hvdrl.plugins.patches import Patches
+
+
+def install(patches: Patches) -> None:
+    for collector in (SampleSerialCollector, EpisodeSerialCollector):
+        patches.wrap(collector, "collect", collect)
+    patches.wrap(InteractionSerialEvaluator, "eval", evaluate_on_main)
+    for buffer in (AdvancedReplayBuffer, NaiveReplayBuffer):
+        patches.wrap(buffer, "sample", _sample)
+    patches.wrap(BaseEnvManager, "seed", _seed)
+
+
+def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Schedules and `max_env_step` follow the count of steps, so it grows by the ranks' mean, or their sum."""
+    job, before = jobs.require(), collector._total_envstep_count
+    if not isinstance(collector._episode_info, _Episodes):
+        collector._episode_info = _Episodes(collector._episode_info)
+    data = original(collector, *args, **kwargs)
+    own = collector._total_envstep_count - before
+    job.episodes.steps += own
+    counts = world.group().gather("count the steps", own).values()
+    share = job.budget.steps(len(counts))  # 1 under timesteps="split".
+    collector._total_envstep_count = before + math.ceil(sum(counts) / share)
+    job.pool()
+    return data
+
+
+def evaluate_on_main(original: Callable[..., Any], evaluator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    jobs.require().check()  # It may save the best checkpoint.
+    return hvdrl.main_only(original)(evaluator, *args, **kwargs)
+
+
+class _Episodes(list[dict[str, Any]]):
+    """A collector's record of finished episodes, which it clears whenever it logs."""
+
+    def append(self, episode: dict[str, Any]) -> None:
+        super().append(episode)
+        if job := jobs.current():
+            job.episodes.add(episode["reward"], episode["step"])
+
+
+def _sample(original: Callable[..., Any], buffer: Any, size: int, *args: Any, **kwargs: Any) -> Any:
+    """A buffer that is not ready gives None, which ends the round of updates."""
+    job = jobs.require()
+    job.budget.whole_batch(size, "DI-engine")
+    batch = original(buffer, size, *args, **kwargs)
+    if any(world.group().gather("fill the buffers", batch is None).values()):
+        return None
+    job.samples += size
+    return batch
+
+
+def _seed(original: Callable[..., None], manager: Any, seed: Any, *args: Any, **kwargs: Any) -> None:
+    """The workers may be fresh processes, where nothing would derive a rank's seeds."""
+    if rank := world.group().rank:
+        if isinstance(seed, dict):
+            seed = {env: derive(one, rank, 30) for env, one in seed.items()}
+        else:
+            seed = (
+                [derive(one, rank, 30) for one in seed] if isinstance(seed, list) else derive(seed, rank, 30)
+            )
+    original(manager, seed, *args, **kwargs)

@@ -1,0 +1,30 @@
+"""Lightning, under both of its import names. Every `Trainer` gets hvdrl's strategy, whatever it asked for."""
+
+from functools import partial
+from importlib import import_module
+from typing import ClassVar
+
+from hvdrl.plugins.adapter import Adapter
+from hvdrl.plugins.patches import Patches
+
+
+class LightningAdapter(Adapter):
+    requires = "lightning>=2.6,<2.7"
+    package: ClassVar[str] = "lightning.pytorch"
+
+    def install(self, patches: Patches) -> None:
+        from hvdrl import jobs
+        from hvdrl.adapters.lightning import data, fitting, logs, strategy
+
+        pl = import_module(self.package)
+        logs.install(patches, pl)
+        fitting.Fitting(patches, pl)
+        if jobs.require().together:
+            strategy.install(patches, pl)
+            data.install(patches, pl)
+            patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches))
+
+
+class PytorchLightningAdapter(LightningAdapter):
+    requires = "pytorch-lightning>=2.6,<2.7"
+    package = "pytorch_lightning"

@@ -1,0 +1,182 @@
+"""The strategy: one device per rank, no wrapped module, and Lightning's collectives through hvdrl."""
+
+import functools
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hvdrl
+from hvdrl import jobs
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": lambda values: values.sum(0),
+    "mean": lambda values: values.sum(0) / len(values),
+    "max": lambda values: values.amax(0),
+    "min": lambda values: values.amin(0),
+    "product": lambda values: values.prod(0),
+}
+
+
+class HvdrlStrategy:
+    """Mixed into either package's `ParallelStrategy`."""
+
+    strategy_name = "hvdrl"
+    is_distributed = True
+    num_nodes = 1
+    model: Any
+    parallel_devices: list[torch.device]
+
+    @property
+    def root_device(self) -> torch.device:
+        return self.parallel_devices[0]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": hvdrl.size(), "rank": hvdrl.rank()}
+
+    def model_to_device(self) -> None:
+        self.model.to(self.root_device)
+        if engine := jobs.require().engine:
+            engine.admit({type(self.model).__name__: self.model})
+
+    def barrier(self, name: str | None = None) -> None:
+        hvdrl.barrier()
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return hvdrl.gather(obj if hvdrl.rank() == src else None)[src]
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower().replace("avg", "mean")
+        if name not in _REDUCTIONS:
+            raise hvdrl.UnsupportedError(f"reduce_op={reduce_op!r} is not one of {', '.join(_REDUCTIONS)}.")
+        return _REDUCTIONS[name](self.all_gather(tensor))
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if sync_grads and tensor.requires_grad:
+            return _Gather.apply(tensor)
+        return torch.stack(hvdrl.gather(tensor)).to(tensor.device)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        """Only rank 0's host need have the file."""
+        return hvdrl.main_only(super().load_checkpoint)(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return torch.stack(hvdrl.gather(tensor)).to(tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return hvdrl.sum(gradient)[hvdrl.rank()]
+
+
+class _Environment:
+    """Mixed into `LightningEnvironment`, in place of those that Lightning would detect for MPI or Slurm."""
+
+    creates_processes_externally = True
+    world_size = staticmethod(hvdrl.size)
+    global_rank = staticmethod(hvdrl.rank)
+    local_rank = staticmethod(hvdrl.local_rank)
+
+    def node_rank(self) -> int:
+        hosts = _hosts()
+        return list(dict.fromkeys(hosts)).index(hosts[hvdrl.rank()])
+
+
+def install(patches: Patches, pl: ModuleType) -> None:
+    patches.replace(pl.utilities.rank_zero_only, "rank", hvdrl.rank())
+    patches.wrap(
+        pl.trainer.connectors.accelerator_connector._AcceleratorConnector, "__init__", partial(_connect, pl)
+    )
+    patches.wrap(pl.plugins.precision.Precision, "_after_closure", _average_first)
+    # So that Lightning warns of an epoch's metric that lacks `sync_dist`, as it does under DDP.
+    patches.wrap(pl.trainer.connectors.logger_connector.result, "_distributed_is_initialized", lambda _: True)
+
+
+def sync_torchmetrics(patches: Patches, torchmetrics: ModuleType) -> None:
+    """Each rank validates a share, so a metric has to pool its state when a `Trainer` computes it."""
+
+    def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
+        return [part.to(tensor.device) for part in hvdrl.gather(tensor)]
+
+    def sync(original: Callable[..., None], metric: Any, dist_sync_fn: Any = None, *a: Any, **k: Any) -> None:
+        if dist_sync_fn is None and world.group().size > 1 and jobs.require().training:
+            dist_sync_fn, k = gather, {**k, "distributed_available": lambda: True}
+        original(metric, dist_sync_fn, *a, **k)
+
+    patches.wrap(torchmetrics.Metric, "sync", sync)
+
+
+def _hosts() -> list[str]:
+    connection = world.connect()
+    return [seat.host for seat in connection.seats] if connection else []
+
+
+@functools.cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(mixin.__name__, (mixin, base), {})
+
+
+def _connect(pl: ModuleType, original: Callable[..., None], connector: Any, /, **given: Any) -> None:
+    if not jobs.require().together:  # Under `main_only`.
+        return original(connector, **given)
+    environments = import_module(f"{pl.__name__}.plugins.environments")
+    asked, plugins = given["strategy"], given["plugins"] or []
+    plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
+    _require_supported(
+        pl, asked, given["sync_batchnorm"] or any(isinstance(p, pl.plugins.LayerSync) for p in plugins)
+    )
+    strategy = _mixed(HvdrlStrategy, pl.strategies.ParallelStrategy)(
+        accelerator=getattr(asked, "_accelerator", None),
+        cluster_environment=_mixed(_Environment, environments.LightningEnvironment)(),
+        checkpoint_io=getattr(asked, "_checkpoint_io", None),
+        precision_plugin=getattr(asked, "_precision_plugin", None),
+    )
+    hosts = _hosts()
+    given |= {
+        "strategy": strategy,
+        "devices": 1,
+        "num_nodes": len(set(hosts)),
+        "plugins": [p for p in plugins if not isinstance(p, environments.ClusterEnvironment)],
+        "use_distributed_sampler": False,  # It repeats samples to fill the ranks' last batches.
+    }
+    original(connector, **given)
+    own = strategy.root_device if strategy.root_device.type == "cpu" else torch.device(hvdrl.device())
+    # Scripts multiply `num_devices` by `num_nodes`.
+    strategy.parallel_devices = [own] * hosts.count(hosts[hvdrl.rank()])
+
+
+def _require_supported(pl: ModuleType, strategy: Any, sync_batchnorm: bool) -> None:
+    if isinstance(strategy, str):
+        known = strategy.lower().startswith(("auto", "ddp", "single_device"))
+    else:
+        known = type(strategy) in (pl.strategies.DDPStrategy, pl.strategies.SingleDeviceStrategy)
+    if not known:
+        name = strategy if isinstance(strategy, str) else type(strategy).__name__
+        raise hvdrl.UnsupportedError(
+            f"The strategy {name} cannot be used in an hvdrl job, where each rank holds the whole model and "
+            "hvdrl averages the gradients. Use strategy='auto' or 'ddp'."
+        )
+    if sync_batchnorm:
+        raise hvdrl.UnsupportedError(
+            "sync_batchnorm=True needs torch.distributed, which an hvdrl job does not start. Turn it off: each "
+            "rank then normalises its own batch, and all get rank 0's running statistics."
+        )
+
+
+def _average_first(original: Callable[..., None], precision: Any, module: Any, optimizer: Any) -> None:
+    """So that `on_before_optimizer_step` and any clipping of the script's own see the mean."""
+    job = jobs.require()
+    if job.engine and job.together:
+        job.engine.synchronize(optimizer)
+    original(precision, module, optimizer)

@@ -1,0 +1,77 @@
+"""Every rank gets the same results from `train`. The log folder and saved checkpoints are rank 0's."""
+
+import math
+import numbers
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from statistics import fmean
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+
+from hvdrl import jobs
+from hvdrl.comm import world
+from hvdrl.plugins.patches import Patches
+
+_LOGGED = ("env_runners", "learners", "evaluation")
+_Path = tuple[Any, ...]
+
+
+def install(patches: Patches) -> None:
+    job = jobs.require()
+    patches.wrap(Algorithm, "train", _train)
+    if job.together:
+        patches.wrap(Algorithm, "save_to_path", _save)
+        patches.wrap(Algorithm, "restore_from_path", _load)
+        patches.wrap(Algorithm, "from_checkpoint", _load)
+    if job.group.rank:
+        patches.wrap(Algorithm, "_setup_logdir", partial(_scratch_folder, patches))
+
+
+def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
+    job, result = jobs.require(), original(algorithm)
+    job.episodes.steps += int(result.get("env_runners", {}).get("num_env_steps_sampled", 0))
+    job.check()
+    ranks = world.group().gather("average RLlib's results", dict(_numbers(result, ()))).values()
+    logged = {}
+    for path in dict.fromkeys(path for found in ranks for path in found):
+        value = _pooled(str(path[-1]), [found[path] for found in ranks if path in found])
+        reduce(lambda inner, key: inner.setdefault(key, {}), path[:-1], result)[path[-1]] = value
+        if path[0] in _LOGGED and not math.isnan(value) and not any("timer" in str(key) for key in path):
+            logged["/".join(map(str, path))] = value
+    job.run.metrics(logged, result["training_iteration"])
+    return result
+
+
+def _numbers(result: dict[Any, Any], path: _Path) -> Iterator[tuple[_Path, Any]]:
+    for key, value in result.items():
+        if isinstance(value, dict) and key != "config":
+            yield from _numbers(value, (*path, key))
+        elif isinstance(value, numbers.Real) and key != "pid":
+            yield (*path, key), value
+
+
+def _pooled(name: str, values: list[Any]) -> Any:
+    """Counts stay per rank, and are rank 0's."""
+    known = [value for value in values if not math.isnan(value)] or values[:1]
+    if name.endswith(("_min", "_max")):
+        return min(known) if name.endswith("_min") else max(known)
+    return known[0] if isinstance(known[0], numbers.Integral) or len(known) == 1 else fmean(known)
+
+
+def _save(original: Callable[..., str], algorithm: Any, path: Any = None, **kwargs: Any) -> str:
+    own = jobs.require().for_writing(path) if "://" not in str(path) else path
+    saved = original(algorithm, own, **kwargs)
+    return saved if own is path else os.fspath(path)
+
+
+def _load(original: Callable[..., Any], owner: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(owner, jobs.require().for_reading(path), *args, **kwargs)
+
+
+def _scratch_folder(patches: Patches, original: Callable[..., None], algorithm: Any) -> None:
+    folder = tempfile.TemporaryDirectory(prefix="hvdrl-rllib-", ignore_cleanup_errors=True)
+    patches.on_undo(folder.cleanup)
+    algorithm._logdir = folder.name

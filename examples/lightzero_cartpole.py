@@ -1,0 +1,34 @@
+"""EfficientZero or MuZero on CartPole, through LightZero's own entry point, in a script without hvdrl.
+
+It takes LightZero's configuration, and makes it small enough for a CPU.
+
+make setup-lightzero
+.venv-lightzero/bin/hvdrl run -np 2 --checkpoint-every 100 --keep-last 2 examples/lightzero_cartpole.py
+"""
+
+import argparse
+from importlib import import_module
+
+from lzero.entry import train_muzero
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algo", choices=["efficientzero", "muzero"], default="efficientzero")
+    parser.add_argument("--updates", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    zoo = import_module(f"zoo.classic_control.cartpole.config.cartpole_{args.algo}_config")
+    config, create = zoo.main_config, zoo.create_config
+    config.exp_name = f"cartpole_{args.algo}"
+    create.env_manager.type = "base"
+    config.env.update(evaluator_env_num=8, n_evaluator_episode=8)
+    config.policy.update(evaluator_env_num=8, eval_freq=100, batch_size=64, num_simulations=10)
+    config.policy.update(update_per_collect=min(50, args.updates))
+    config.policy.model.update(latent_state_dim=64, lstm_hidden_size=64)
+    train_muzero([config, create], seed=args.seed, max_train_iter=args.updates)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""Loads and starts Horovod and mpi4py, with errors that name the fix."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+
+from hvdrl.comm.placement import Placement
+from hvdrl.errors import SetupError
+from hvdrl.install.target import built_for_torch
+
+_INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
+
+
+def import_horovod() -> ModuleType:
+    if (built_for := built_for_torch()) not in (None, torch.__version__):
+        raise SetupError(
+            f"Horovod was built for torch {built_for}, and this is {torch.__version__}. {_INSTALL}"
+        )
+    try:
+        import horovod.torch as hvd
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith("horovod")
+        cause = "is not installed" if missing else f"does not load with torch {torch.__version__} ({error})"
+        raise SetupError(f"Horovod {cause}. {_INSTALL}") from None
+    if not hasattr(hvd, "init"):
+        raise SetupError(f"Horovod was built without PyTorch support. {_INSTALL}")
+    return hvd
+
+
+def start_horovod(hvd: ModuleType) -> None:
+    # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
+    defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
+    with _environment_defaults(defaults):
+        hvd.init()
+
+
+def import_mpi(place: Placement) -> ModuleType:
+    """mpi4py starts MPI, so that Horovod can be restarted without ending it."""
+    crowded = place.local_size > len(os.sched_getaffinity(0))
+    with _environment_defaults({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}):
+        from mpi4py import MPI
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")
+    return MPI
+
+
+def mpi_library() -> str:
+    """The name of the MPI that mpi4py finds, which is not started."""
+    with _environment_defaults({"MPI4PY_RC_INITIALIZE": "0"}):
+        from mpi4py import MPI
+    return " ".join(MPI.Get_library_version().splitlines()[0].partition(",")[0].split())
+
+
+@contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

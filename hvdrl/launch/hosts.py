@@ -1,0 +1,77 @@
+"""Where `hvdrl run` puts its ranks, as arguments for Horovod's launcher."""
+
+import os
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+_NAME = r"\w[\w.-]*"
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """Horovod puts these values into shell commands, so each is checked or quoted."""
+
+    hosts: str | None = None
+    hostfile: Path | None = None
+    network_interface: str | None = None
+    gloo: bool = False
+    min_np: int | None = None
+    max_np: int | None = None
+    host_discovery_script: Path | None = None
+
+    @property
+    def elastic(self) -> bool:
+        return bool(self.min_np or self.max_np or self.host_discovery_script)
+
+    def slots(self) -> dict[str, int]:
+        """By host. A host file has a `name slots=N` on each line."""
+        if sum(map(bool, (self.hosts, self.hostfile, self.host_discovery_script))) > 1:
+            raise ValueError("Give only one of -H, --hostfile and --host-discovery-script.")
+        entries = self.hostfile.read_text().splitlines() if self.hostfile else (self.hosts or "").split(",")
+        slots: dict[str, int] = {}
+        for entry in filter(None, (entry.partition("#")[0].strip() for entry in entries)):
+            if not (match := re.fullmatch(rf"({_NAME})(?:(?::|\s+slots=)([1-9]\d*))?", entry)):
+                raise ValueError(
+                    f"{entry!r} is not a host. Write it as name:4, or in a file as name slots=4."
+                )
+            slots[match[1]] = slots.get(match[1], 0) + int(match[2] or 1)
+        if not slots and (self.hosts is not None or self.hostfile):
+            raise ValueError(
+                f"{self.hostfile or '-H'} names no host. Write name:4, or in a file name slots=4."
+            )
+        return slots
+
+    def arguments(self, ranks: int) -> list[str]:
+        slots, words = self.slots(), ["-np", str(ranks), *["--gloo"] * self.gloo]
+        if slots:
+            if ranks > sum(slots.values()):
+                raise ValueError(f"-np {ranks} is more than the hosts' {sum(slots.values())} slots.")
+            words += ["-H", ",".join(f"{name}:{count}" for name, count in slots.items())]
+        if self.network_interface:
+            if not re.fullmatch(rf"{_NAME}(,{_NAME})*", self.network_interface):
+                raise ValueError(f"{self.network_interface!r} is not a network interface, such as eth0.")
+            words += ["--network-interfaces", self.network_interface]
+        return words + self._elastic_arguments(ranks, slots) if self.elastic else words
+
+    def _elastic_arguments(self, ranks: int, slots: dict[str, int]) -> list[str]:
+        least = self.min_np or ranks
+        if not least <= ranks <= (self.max_np or ranks):
+            raise ValueError(f"-np {ranks} must lie between --min-np and --max-np.")
+        words = ["--min-np", str(least), *(["--max-np", str(self.max_np)] if self.max_np else [])]
+        if script := self.host_discovery_script:
+            if not os.access(script, os.X_OK):
+                raise ValueError(f"{script} is not executable. Run: chmod +x {shlex.quote(str(script))}")
+            return [
+                *words,
+                "--host-discovery-script",
+                shlex.quote(str(script.absolute())),
+                "--slots-per-host",
+                "1",
+            ]
+        if len(slots) < 2:
+            raise ValueError(
+                "An elastic job needs --host-discovery-script, or two or more hosts. On one host, use --max-restarts."
+            )
+        return words

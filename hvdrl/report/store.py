@@ -1,0 +1,36 @@
+"""Where a folder's runs are kept."""
+
+import os
+from pathlib import Path
+
+DEFAULT_URI = "sqlite:///mlflow.db"
+
+
+def default_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def sqlite_file(uri: str) -> Path | None:
+    return (
+        Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
+        if uri.startswith("sqlite:///")
+        else None
+    )
+
+
+def limit_requests() -> None:
+    """For a process of hvdrl's own. MLflow would wait minutes for a dead server."""
+    for name, value in [
+        ("HTTP_REQUEST_MAX_RETRIES", "1"),
+        ("HTTP_REQUEST_TIMEOUT", "20"),
+        ("DISABLE_TELEMETRY", "true"),
+    ]:
+        os.environ.setdefault(f"MLFLOW_{name}", value)
+
+
+def open_store(uri: str) -> None:
+    """Raises if it does not answer."""
+    limit_requests()
+    from mlflow import MlflowClient
+
+    MlflowClient(uri).search_experiments(max_results=1)

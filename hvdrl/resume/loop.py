@@ -1,0 +1,203 @@
+"""One training loop's checkpoints: it resumes at its start, and saves between its steps."""
+
+import math
+import signal
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from hvdrl.comm import elastic
+from hvdrl.data import streams
+from hvdrl.errors import CheckpointError, Preempted
+from hvdrl.resume import encoding, things
+from hvdrl.resume.schedule import Schedule
+from hvdrl.resume.signals import Signals
+from hvdrl.resume.store import Store, command
+from hvdrl.resume.things import Attributes
+
+if TYPE_CHECKING:
+    from hvdrl.job import Job
+
+_SHARED = "shared.pt"
+_EVERY, _KEEP = "10min", 3
+_QUICK_STEP, _STRIDE = 0.02, 8  # Steps this quick look for signals only every so often.
+_LISTED = 10
+
+
+class Loop:
+    """That of a job without checkpoints."""
+
+    saves = False
+    step = 0
+    """How many steps the checkpoint had behind it."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        """What the checkpoint holds of a library's own files."""
+        self.writers: dict[str, Callable[[], bytes]] = {}
+        """Makes those files. Every rank calls each."""
+        self.extras: dict[str, Any] = {}
+        """Things that are saved too, but that a later launch need not have."""
+
+    def peek(self, name: str, default: Any) -> Any:
+        """The saved state of one of the things, before `restore`."""
+        return default
+
+    def require_fit(self, named: Mapping[str, Any]) -> None:
+        """Raise if the checkpoint is not of these things. `restore` does so too."""
+
+    def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
+        """Name what the loop trains with, and load it. Returns whether the buffers were loaded too."""
+        return False
+
+    def between_steps(self, step: int) -> None:
+        """Call this on every rank, with the number of steps done, wherever the loop could be resumed."""
+
+    def finish(self, step: int) -> None:
+        """A later launch then passes through this loop without training."""
+
+
+class SavedLoop(Loop):
+    saves = True
+
+    def __init__(self, job: "Job", store: Store, number: int) -> None:
+        super().__init__()
+        self._job, self._store, self._number = job, store, number
+        self._things: dict[str, Any] = {}
+        self._buffers: dict[str, Any] = {}
+        self._signals = Signals()
+        self._loaded = store.load(number)
+        if self._loaded:
+            self._shared = encoding.loads(self._loaded.files.pop(_SHARED))
+            self._own = encoding.loads(self._loaded.own)
+            self.step, self.files = self._shared["step"], self._loaded.files
+        self._saved_step = self.step
+        self._schedule = Schedule(job.options.checkpoint_every or _EVERY, self.step)
+        self._countdown, self._stride, self._polled = 1, 1, -math.inf
+
+    def peek(self, name: str, default: Any) -> Any:
+        return self._own["states"].get(name, default) if self._loaded else default
+
+    def require_fit(self, named: Mapping[str, Any]) -> None:
+        self._things = dict(pair for name, thing in named.items() for pair in things.unfold(name, thing))
+        if self._loaded:
+            self._require_same_job(self._loaded.path)
+
+    def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
+        job = self._job
+        self.require_fit(named)
+        self._buffers = dict(buffers or {})
+        encoding.dumps(self._own_states(self._things))  # Better to fail now than at the first checkpoint.
+        job.start_training()
+        with_buffers = self._loaded is not None and self._load()
+        every = job.options.checkpoint_every or _EVERY
+        job.note("checkpoints", f"{self._store.path}, every {every}{' steps' * isinstance(every, int)}")
+        self._schedule.saved(self.step)
+        self._signals.catch()
+        return with_buffers
+
+    def between_steps(self, step: int) -> None:
+        due = self._schedule.due_by_steps(step)
+        self._countdown -= 1
+        if due or not self._countdown:
+            self._agree(step, due)
+
+    def finish(self, step: int) -> None:
+        self._agree(step, due=True)
+
+    def close(self) -> None:
+        self._signals.release()
+
+    def _agree(self, step: int, due: bool) -> None:
+        slow = monotonic() - self._polled > _QUICK_STEP * self._stride
+        own = self._signals.received, elastic.hosts_changed(), self._schedule.due_by_time(), slow
+        ranks = self._job.group.gather("agree on a checkpoint", own, everyone=True).values()
+        number, regroup, on_time, slow = map(max, zip(*ranks, strict=True))
+        if (due or on_time or number or regroup) and step > self._saved_step:
+            self._save(step)
+        self._countdown = self._stride = 1 if slow else _STRIDE
+        self._polled = monotonic()
+        if number or regroup:
+            self._signals.received = 0
+            cause = signal.Signals(number).name if number else "A change of hosts"
+            raise Preempted(
+                f"{cause} ended the job at step {step}, which is saved in {self._store.path}.", number
+            )
+
+    def _save(self, step: int) -> None:
+        job = self._job
+        job.check()  # So that no checkpoint is of ranks that have drifted apart.
+        shared = {
+            "step": step,
+            "command": command(),
+            "layout": things.layout(self._things),
+            "states": {path: things.read(t) for path, t in self._things.items() if things.is_shared(t)},
+        }
+        own = {
+            "streams": tuple(streams.Globals.read()),
+            "counters": self._own_states(_counters(job) | self.extras),
+            "states": self._own_states(self._things),
+            "buffers": self._own_states(self._buffers) if job.options.checkpoint_buffers else {},
+        }
+        files = {_SHARED: encoding.dumps(shared)} | {name: write() for name, write in self.writers.items()}
+        self._store.save(self._number, step, files, encoding.dumps(own), job.options.keep_last or _KEEP)
+        self._saved_step = step
+        self._schedule.saved(step)
+
+    def _load(self) -> bool:
+        job, loaded = self._job, self._loaded
+        assert loaded is not None
+        own, self._own, self._loaded = self._own, None, None
+        states = self._shared.pop("states") | own["states"]
+        for found, saved in [
+            (self._things, states),
+            (self._buffers, own["buffers"]),
+            (_counters(job) | self.extras, own["counters"]),
+        ]:
+            for path in (path for path in found if path in saved):
+                things.write(found[path], saved[path])
+        streams.Globals(*own["streams"]).write()
+        if job.group.rank >= loaded.ranks:
+            streams.fork_globals(job.group.rank)
+            for thing in self._things.values():
+                things.fork(thing, job.group.rank)
+        if job.engine:
+            job.engine.replicas.track_normalisers(self._things)
+            job.engine.replicas.rebase_normalisers(self._things)
+        resized = f", which {loaded.ranks} rank(s) wrote" * (loaded.ranks != job.group.size)
+        empty = "; replay buffers start empty" * bool(self._buffers and not own["buffers"])
+        job.announce_now("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
+        return bool(own["buffers"])
+
+    def _require_same_job(self, path: str) -> None:
+        saved, here = self._shared["layout"], things.layout(self._things)
+        lines = [
+            f"  {name}: {saved.get(name, 'missing')} there, {here.get(name, 'missing')} here\n"
+            for name in {**saved, **here}
+            if saved.get(name) != here.get(name) and here.get(name) != "lazy"
+        ]
+        if lines:
+            raise CheckpointError(
+                f"The checkpoint {path} is of another model:\n{''.join(lines[:_LISTED])}"
+                "Give this job its own checkpoint_dir."
+            )
+        if self._shared["command"] != command() and self._job.options.resume != "any":
+            raise CheckpointError(
+                f"The checkpoint {path} is of another job, `{self._shared['command']}`. Give this one its own "
+                "checkpoint_dir, or set resume='any' (--resume any) to continue that job with this command."
+            )
+
+    @staticmethod
+    def _own_states(found: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: things.read(thing) for path, thing in found.items() if not things.is_shared(thing)}
+
+
+def _counters(job: "Job") -> dict[str, Attributes]:
+    """With these, checks fall on the same steps and curves go on, as if the job had never ended."""
+    return {
+        "job": Attributes(job, ["steps"]),
+        **({"engine": Attributes(job.engine, ["built_at"])} if job.engine else {}),
+        "episodes": Attributes(job.episodes, ["total_steps", "total_episodes"]),
+        "speed": Attributes(job.speed, ["samples_seen"]),
+        "run": Attributes(job.run, ["next_steps"]),
+    }

@@ -1,0 +1,87 @@
+"""Kills a random rank at a random moment, again and again: `make soak`.
+
+After each kill the launch must end, leave no process, and keep every checkpoint whole. At the end the weights
+must be those of a job that was never killed.
+"""
+
+import hashlib
+import json
+import os
+import random
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from tests.resume.support import saved_steps
+from tests.support.processes import Launch, hvdrl_run, write_script
+
+SCRIPT = """
+import os, pathlib, zlib, torch, hvdrl
+torch.manual_seed(0)
+model = torch.nn.Linear(700, 700)
+optimizer = torch.optim.Adam(model.parameters())
+pathlib.Path(f"{hvdrl.rank()}.pid").write_text(str(os.getpid()))
+hvdrl.barrier()
+pathlib.Path("started").touch()
+for step in hvdrl.resumable(int(os.environ["STEPS"]), model=model, optimizer=optimizer):
+    optimizer.zero_grad()
+    model(torch.randn(8, 700)).square().mean().backward()
+    optimizer.step()
+print(zlib.crc32(model.weight.detach().numpy()))
+"""
+
+
+def whole_steps(saved):
+    """Checks each file against its manifest, without hvdrl's own reader."""
+    for path in saved.glob("loop*"):
+        listed = json.loads((path / "manifest.json").read_text())["sha256"]
+        assert listed == {
+            file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in path.glob("*.pt")
+        }
+        assert sorted(listed) == ["rank0.pt", "rank1.pt", "shared.pt"]
+    return saved_steps(saved)
+
+
+def run(folder, kills, seed):
+    draw, counts, newest, saved = random.Random(seed), Counter(), 0, folder / "saved"
+    saving, script = ["--checkpoint-dir", saved, "--checkpoint-every", "3"], write_script(folder, SCRIPT)
+
+    def start(via, flags, steps):
+        (folder / "started").unlink(missing_ok=True)
+        return Launch([*hvdrl_run(2, via), "--no-tracking", *flags, script], folder, {"STEPS": str(steps)})
+
+    for number in range(kills):
+        job, rank = start(draw.choice(["mpi", "gloo"]), saving, 10**6), draw.randrange(2)
+        job.wait_for(folder / "started")
+        pid, deadline = int((folder / f"{rank}.pid").read_text()), time.monotonic() + 60
+        time.sleep(draw.random())
+        if number % 2 == 0:  # Rank 0 writes, so only its death cuts a write short.
+            pid, rank = int((folder / "0.pid").read_text()), 0
+            while not any(saved.glob(".partial-*")):
+                assert time.monotonic() < deadline, job.wait(1)
+        newest = max([newest, *saved_steps(saved)])
+        os.kill(pid, 9)
+        ended = job.wait(timeout=30)
+        assert (ended.code != 0, ended.left, "damaged" in ended.err) == (True, [], False), ended
+        assert max(whole_steps(saved), default=0) >= newest
+        counts.update({f"of rank {rank}": 1, "in a write": int(any(saved.glob(".partial-*")))})
+    steps = max(whole_steps(saved)) + 5
+    resumed, unbroken = start("mpi", saving, steps).wait(), start("mpi", [], steps).wait(600)
+    assert (resumed.code, "resumed" in resumed.err, resumed.out) == (0, True, unbroken.out), resumed
+    return dict(counts, steps=steps)
+
+
+@click.command()
+@click.option("--kills", default=50)
+@click.option("--seed", default=0)
+def main(kills, seed):
+    with tempfile.TemporaryDirectory() as temporary:
+        (folder := Path(temporary, "job")).mkdir()
+        click.echo(f"{kills} kills, and the weights of an unbroken job: {run(folder, kills, seed)}")
+
+
+if __name__ == "__main__":
+    main()

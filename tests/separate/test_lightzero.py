@@ -1,0 +1,103 @@
+"""LightZero and DI-engine, through their own entry points. `make test-lightzero` runs these."""
+
+import copy
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+import hvdrl
+from tests.support import tracking
+from tests.support.models import assert_distinct, assert_same_everywhere
+from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
+from tests.support.watching import every_step_compared
+
+
+def configuration(module):
+    found = importlib.import_module(module)
+    config, create = copy.deepcopy((found.main_config, found.create_config))
+    config.exp_name = "experiment"
+    config.env.update(collector_env_num=2, evaluator_env_num=1, n_evaluator_episode=1)
+    return config, create
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    from ding.worker import BaseLearner
+
+    seen, train = [], BaseLearner.train
+    monkeypatch.setattr(
+        BaseLearner, "train", lambda self, data, *a: seen.append(data) or train(self, data, *a)
+    )
+    return seen
+
+
+@pytest.mark.ranks(2, checkpoint_every=2, keep_last=2)
+@pytest.mark.parametrize(("algorithm", "manager"), [("efficientzero", "subprocess"), ("muzero", "base")])
+def test_lightzero(algorithm, manager, batches):
+    from lzero.entry import train_muzero
+
+    config, create = configuration(f"zoo.classic_control.cartpole.config.cartpole_{algorithm}_config")
+    create.env_manager.type = manager
+    # The ranks' episodes differ in length, and so would their buffers, update counts and stops.
+    config.policy.update(
+        collector_env_num=2, evaluator_env_num=1, n_episode=2, num_simulations=2, batch_size=45
+    )
+    config.policy.update(update_per_collect=None, replay_ratio=0.1, eval_freq=5, multi_gpu=True)
+    config.policy.model.update(latent_state_dim=16, lstm_hidden_size=16)
+    with every_step_compared(at_least=5) as steps:
+        policy = train_muzero([config, create], max_env_step=150)
+    assert len(set(hvdrl.gather(len(steps)))) == 1
+    assert_distinct(batches[0][0][0].tolist())
+    assert_same_everywhere(policy._model)
+    assert_same_everywhere(policy._target_model.state_dict())
+    hvdrl.barrier()
+    assert os.listdir() == ["experiment"]
+    assert len(list(Path("experiment/log/serial").iterdir())) == 1
+    numbered = sorted(int(path.name[10:-8]) for path in Path("experiment/ckpt").glob("iteration_*"))
+    assert (len(numbered), numbered[-1], Path("experiment/ckpt/ckpt_best.pth.tar").exists()) == (
+        2,
+        len(steps),
+        True,
+    )
+
+
+@pytest.mark.ranks(2, 3, via=["mpi"])
+@pytest.mark.parametrize("task", ["cartpole.config.cartpole_dqn", "pendulum.config.pendulum_sac"])
+def test_di_engine(task, batches):
+    from ding.entry import serial_pipeline
+
+    config, create = configuration(f"dizoo.classic_control.{task}_config")
+    config.env.pop("replay_path", None)
+    config.policy.update(random_collect_size=0)
+    config.policy.learn.update(batch_size=16, update_per_collect=2)
+    config.policy.collect.n_sample = 20 if hvdrl.rank() else 6  # Rank 0's buffer is the last to be ready.
+    with every_step_compared(at_least=6):
+        policy = serial_pipeline([config, create], max_train_iter=6)
+    assert_distinct([sample["obs"].tolist() for sample in batches[0]])
+    assert_same_everywhere(policy._target_model.state_dict())
+    hvdrl.barrier()
+    assert (os.listdir(), Path("experiment/result.pkl").exists()) == (["experiment"], True)
+
+
+def test_the_example_leaves_one_folder_and_one_run(launch, folder):
+    (folder / "cartpole_efficientzero").mkdir()  # So that LightZero adds the time to the name.
+    example = [ROOT / "examples/lightzero_cartpole.py", "--updates", "4"]
+    ended = launch(*hvdrl_run(2), *example, tracking=True, timeout=300)
+    assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
+    (experiment,) = folder.glob("cartpole_efficientzero_*")
+    (run,) = tracking.runs(folder)
+    assert (run.info.status, run.data.params["ding.exp_name"]) == ("FINISHED", experiment.name)
+    assert {"learner_iter/total_loss_avg", "hvdrl/episode_return"} <= run.data.metrics.keys()
+    load = "import torch; assert torch.load(sys.argv[1], weights_only=False)['model']"
+    assert (
+        launch(sys.executable, "-c", WITHOUT_HVDRL + load, tracking.artifact(run, "model.pth.tar")).code == 0
+    )
+
+
+def test_checkpoint_dir_is_refused(launch):
+    example = [ROOT / "examples/lightzero_cartpole.py", "--updates", "4"]
+    ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saves", *example, timeout=300)
+    assert (ended.code, "this training could not be resumed" in ended.err) == (1, True), ended
