@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Found before $(VENV) joins the PATH, so that no other environment is built on top of it.
+override PYTHON := $(shell command -v "$(PYTHON)" || echo "$(PYTHON)")
 VENV ?= .venv
 RANKS ?= 2
 SEED ?= 0
@@ -6,8 +8,8 @@ SEED ?= 0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup setup-rllib setup-lightzero demo test test-slow test-rllib test-lightzero test-hosts test-all
-.PHONY: check-nccl-build lint format bench clean
+.PHONY: setup setup-rllib setup-lightzero demo test test-slow test-rllib test-lightzero test-hosts test-ui test-all
+.PHONY: soak check-packaging check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
 
@@ -25,7 +27,7 @@ setup-lightzero: .venv-lightzero/.ready
 
 demo: setup
 	timeout 600 hvdrl run -np $(RANKS) examples/d3rlpy_pendulum.py --algo cql --seed $(SEED)
-	@echo "To see the run: $(VENV)/bin/mlflow ui --backend-store-uri sqlite:///mlflow.db, then open http://127.0.0.1:5000"
+	@echo "To see the run: $(VENV)/bin/hvdrl ui"
 
 test: setup
 	bash scripts/isolate.sh python -m pytest -m "not slow" $(ARGS)
@@ -36,10 +38,17 @@ test-slow: setup
 test-rllib test-lightzero: test-%: setup-%
 	PATH="$(abspath .venv-$*)/bin:$$PATH" bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
-test-hosts: setup
-	bash scripts/isolate.sh python -m pytest tests/separate/test_hosts.py $(ARGS)
+# The first needs root and openssh-server, and the second Chromium.
+test-hosts test-ui: test-%: setup
+	bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
-test-all: test test-slow test-rllib test-lightzero test-hosts
+test-all: test test-slow test-rllib test-lightzero test-hosts test-ui
+
+soak: setup
+	bash scripts/isolate.sh python -m tests.resume.soak --seed $(SEED) $(ARGS)
+
+check-packaging: setup
+	PYTHON="$(PYTHON)" bash scripts/check_packaging.sh
 
 check-nccl-build: setup
 	PYTHON="$(PYTHON)" bash scripts/check_nccl_build.sh .venv-cuda

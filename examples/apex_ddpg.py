@@ -20,7 +20,7 @@ import hvdrl
 TASK, GOAL = "MountainCarContinuous-v0", 90
 GAMMA, N_STEPS, TAU = 0.99, 3, 0.01
 ALPHA, BETA = 0.6, 0.4  # How much priorities count, and how much of their bias is undone.
-CENTRE, SCALE = np.float32([-0.3, 0]), np.float32([0.9, 0.07])
+CENTRE, SCALE = np.array([[-0.3, 0], [0.9, 0.07]], np.float32)
 
 
 def mlp(inputs: int, *last: nn.Module) -> nn.Sequential:
@@ -79,7 +79,7 @@ class Actor:
     def step(self, greedy: float) -> list[list[float]]:
         self.noise += -0.15 * self.noise + self.sigma * np.random.randn()
         action = float(np.clip(greedy + self.noise, -1, 1))
-        later, reward, terminated, truncated, _ = self.env.step(np.float32([action]))
+        later, reward, terminated, truncated, _ = self.env.step(np.array([action], np.float32))
         self.recent.append((self.observation, action, 0.1 * float(reward)))
         rows = []
         while len(self.recent) >= (1 if terminated or truncated else N_STEPS):

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hvdrl
 
-PLACES = np.float32([[0.7, 0.7], [-0.7, 0.7], [-0.7, -0.7], [0.7, -0.7]])
+PLACES = np.array([[0.7, 0.7], [-0.7, 0.7], [-0.7, -0.7], [0.7, -0.7]], np.float32)
 NEAR, WINDOW, LONGEST_ROLLOUT = 0.25, 12, 60
 
 

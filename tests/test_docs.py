@@ -6,6 +6,8 @@ import pytest
 
 import hvdrl
 from hvdrl.options import FIELDS
+from tests.resume.support import saved_steps
+from tests.support import tracking
 from tests.support.processes import ROOT, horovodrun, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,6 +66,20 @@ def test_the_adapter_example(launch, folder):
 def test_the_readmes_script(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("README.md")))
     assert (ended.code, "3 x Adam" in ended.err, (folder / "sac.d3").exists()) == (0, True, True), ended
+
+
+@pytest.mark.slow
+def test_the_quick_start_learns(launch, folder):
+    ended = launch(*horovodrun(2)[0], write_script(folder, code("docs/quick-start.md")), tracking=True)
+    assert (ended.code, (folder / "policy.pt").exists()) == (0, True), ended
+    returns = [value for _, value in tracking.curve(folder, *tracking.runs(folder), "return")]
+    assert sum(returns[-10:]) > 1.5 * sum(returns[:10])
+
+
+@pytest.mark.slow
+def test_the_resumable_loop(launch, folder):
+    ended = launch(*horovodrun(2)[0], write_script(folder, code("docs/checkpoints.md")))
+    assert (ended.code, saved_steps(folder / "saved")) == (0, [100, 200, 300]), ended
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,9 +13,8 @@ LOADERS = {
     ".pt": "import torch; assert torch.load(sys.argv[1])",
     ".zip": "from stable_baselines3 import PPO; assert PPO.load(sys.argv[1]).num_timesteps == 512",
 }
-ELSEWHERE = {"rllib_gymnasium.py", "lightzero_cartpole.py"}  # In tests/separate.
+ELSEWHERE = {"rllib_gymnasium.py", "lightzero_cartpole.py", "apex_ddpg.py"}
 SHORT = {
-    "apex_ddpg.py": ("--steps 60 --warm-up 20 --episodes 1", "2 x Adam"),
     "lightning_play.py": ("--epochs 1 --recordings 8", "1 x Adam"),
     "sb3_gymnasium.py": ("--steps 512 --episodes 1", "1 x Adam"),
     "tianshou_cartpole.py": ("--epochs 1 --steps 512", "1 x Adam"),
@@ -31,7 +30,7 @@ def test_a_short_run(launch, folder, name):
     arguments, optimizers = SHORT[name]
     ended = launch(*hvdrl_run(2), "--check-every", "25", ROOT / "examples" / name, *arguments.split())
     assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
-    assert optimizers in ended.err
+    assert optimizers in ended.out + ended.err
     (score,) = re.findall(r"^mean return: (\S+)$", ended.out, re.MULTILINE)
     assert -2000 < float(score) <= 500
     for path in (path for path in folder.iterdir() if path.suffix in LOADERS):

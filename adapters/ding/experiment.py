@@ -1,5 +1,6 @@
 """One experiment folder, which rank 0 chooses and alone writes to."""
 
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from typing import Any
 import ding.config.config
 from ding.utils import DDPContext, LoggerFactory
 
-import hvdrl
 from hvdrl import jobs
 from hvdrl.comm import world
 from hvdrl.plugins.patches import Patches
@@ -30,7 +30,7 @@ def install(patches: Patches) -> None:
             "create_logger",
             lambda create, cls, path, *a, **k: create(cls, scratch.name, *a, **k),
         )
-        patches.when_imported("ding.entry", lambda module: _tell_entries_the_rank(patches, module))
+        patches.when_imported("ding.entry", lambda module: _divert_results(patches, module))
 
 
 def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,8 +49,17 @@ def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     return cfg
 
 
-def _tell_entries_the_rank(patches: Patches, entry: ModuleType) -> None:
-    """They write `result.pkl` where it is 0."""
+def _divert_results(patches: Patches, entry: ModuleType) -> None:
+    """Each entry point takes itself for rank 0, and so has a logger. It also writes `result.pkl`."""
+
+    def open_own(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        return open(
+            os.devnull if os.path.basename(path) == "result.pkl" and "w" in mode else path,
+            mode,
+            *args,
+            **kwargs,
+        )
+
     for name, module in list(sys.modules.items()):
-        if name.startswith("ding.entry.") and "get_rank" in vars(module):
-            patches.replace(module, "get_rank", hvdrl.rank)
+        if name.startswith("ding.entry."):
+            patches.replace(module, "open", open_own)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ding.data.buffer import DequeBufferWrapper
 from ding.envs import BaseEnvManager
 from ding.worker import (
     AdvancedReplayBuffer,
@@ -24,7 +25,7 @@ def install(patches: Patches) -> None:
     for collector in (SampleSerialCollector, EpisodeSerialCollector):
         patches.wrap(collector, "collect", collect)
     patches.wrap(InteractionSerialEvaluator, "eval", evaluate_on_main)
-    for buffer in (AdvancedReplayBuffer, NaiveReplayBuffer):
+    for buffer in (AdvancedReplayBuffer, NaiveReplayBuffer, DequeBufferWrapper):
         patches.wrap(buffer, "sample", _sample)
     patches.wrap(BaseEnvManager, "seed", _seed)
 

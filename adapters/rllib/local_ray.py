@@ -36,6 +36,7 @@ def _start_api_server(patches: Patches, original: Callable[..., Any], *args: Any
     home, scope = tempfile.TemporaryDirectory(prefix="hvdrl-ray-"), Patches()
     patches.on_undo(home.cleanup)
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    Path(home.name, ".ray").symlink_to(Path.home() / ".ray")  # Ray's access token.
     scope.set_variables({"PYTHONUSERBASE": site.getuserbase(), "HOME": home.name})
     try:
         return original(*args, **kwargs)

@@ -87,7 +87,7 @@ class Learning:
 
 
 def _wait_for_buffer(
-    resumed: weakref.ref[Any], steps: range, original: Callable[..., None], model: Any, /, *a: Any, **k: Any
+    resumed: Callable[[], Any], steps: range, original: Callable[..., None], model: Any, /, *a: Any, **k: Any
 ) -> None:
     """A resumed model would soon forget all, if it learned from the few samples that it has so far."""
     if model is not resumed() or model.num_timesteps not in steps:

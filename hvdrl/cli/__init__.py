@@ -5,12 +5,14 @@ import sys
 import click
 
 from hvdrl.cli.bench import bench
+from hvdrl.cli.doctor import doctor
 from hvdrl.cli.install_horovod import install_horovod
 from hvdrl.cli.run import run
+from hvdrl.cli.ui import ui
 from hvdrl.launch import script
 
 
-@click.group(commands=[bench, install_horovod, run])
+@click.group(commands=[bench, doctor, install_horovod, run, ui])
 @click.version_option(package_name="hvdrl")
 def commands() -> None:
     """Run existing PyTorch reinforcement-learning code on many GPUs or cores."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -62,10 +63,9 @@ def _label(target: Target) -> str:
 
 
 def _installed_version() -> str | None:
-    try:
-        return metadata.version("horovod")
-    except metadata.PackageNotFoundError:
-        return None
+    """Of this environment's own. One that it shares with another has no `horovodrun` here."""
+    own = metadata.distributions(name="horovod", path=[sysconfig.get_path("platlib")])
+    return next((found.version for found in own), None)
 
 
 def _build(target: Target, folder: Path, sdist: Path | None, pip: Callable[..., None]) -> Path:

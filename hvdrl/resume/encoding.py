@@ -33,7 +33,12 @@ def _encode(value: Any, path: str) -> Any:
         if value.dtype.hasobject:
             return "objects", list(value.shape), _encode(value.ravel().tolist(), path)
         name = "array" if isinstance(value, np.ndarray) else "scalar"
-        return name, list(value.shape), value.dtype.str, _raw(np.require(value, requirements="CW"))
+        return (
+            name,
+            list(value.shape),
+            value.dtype.str,
+            _raw(np.require(np.asarray(value), requirements=("C", "W"))),
+        )
     if kind is bytes:
         return "bytes", _raw(np.frombuffer(bytearray(value), np.uint8))
     if isinstance(value, dict):

@@ -57,7 +57,9 @@ class Store:
         key = self._group.broadcast("name the job", known[0]["key"] if fits else uuid.uuid4().hex, True)
         if fits or not used:
             text = json.dumps({"key": key, "command": command()})
-            self._on_each("be written", lambda: self._keeps and write_atomically(self._job_file, text))
+            self._on_each(
+                "be written", lambda: write_atomically(self._job_file, text) if self._keeps else None
+            )
         return key
 
     def save(self, loop: int, step: int, files: Mapping[str, bytes], own: bytes, keep: int) -> Path:

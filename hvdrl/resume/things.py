@@ -72,7 +72,7 @@ def is_shared(thing: Any) -> bool:
 
 def layout(things: Mapping[str, Any]) -> dict[str, str]:
     """What must be the same in a script that resumes."""
-    found = {}
+    found: dict[str, str] = {}
     for path, thing in things.items():
         if isinstance(thing, Shapes):
             found |= layout({path: thing.module})

@@ -56,3 +56,11 @@ def test_main_only_shares_its_exception():
     with pytest.raises(KeyError, match="missing"):
         hvdrl.main_only(lambda: {}["missing"])()
     assert hvdrl.sum(1) == 2
+
+
+@pytest.mark.ranks(2, 3)
+def test_spread_shares_the_work_and_keeps_the_order():
+    results = hvdrl.spread(lambda item: (item * item, hvdrl.rank()), range(7))
+    assert [square for square, _ in results] == [0, 1, 4, 9, 16, 25, 36]
+    assert {rank for _, rank in results} == set(range(hvdrl.size()))
+    assert (hvdrl.spread(abs, [-1]), hvdrl.spread(abs, [])) == ([1], [])

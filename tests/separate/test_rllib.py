@@ -15,12 +15,14 @@ from tests.support.watching import every_step_compared
 
 
 @pytest.fixture(autouse=True)
-def only_loopback(monkeypatch, tmp_path):
+def home(monkeypatch, tmp_path_factory):
     up = [name for name, state in psutil.net_if_stats().items() if state.isup]
     assert up == ["lo"], (
         "Ray must not reach a network. Run `make test-rllib` as root, or in such a namespace."
     )
-    monkeypatch.setenv("HOME", str(tmp_path))  # For ~/ray_results.
+    path = tmp_path_factory.getbasetemp()  # One for all tests, since Ray keeps its token there.
+    monkeypatch.setenv("HOME", str(path))
+    return path
 
 
 def configuration(name):
@@ -84,7 +86,7 @@ def test_ranks_train_one_model(name):
         if ray.is_initialized():
             address = ray.get_runtime_context().gcs_address
             assert_distinct(address)
-            assert (address.startswith("127.0.0.1:"), ray._private.worker.get_dashboard_url()) == (True, "")
+            assert (address.startswith("127.0.0.1:"), ray._private.worker.get_dashboard_url()) == (True, None)
     finally:
         algorithm.stop()
         ray.shutdown()
@@ -110,7 +112,7 @@ def test_what_would_train_apart_is_refused():
     ray.shutdown()
 
 
-def test_the_example_leaves_one_folder_and_one_run(launch, folder, tmp_path):
+def test_the_example_leaves_one_folder_and_one_run(launch, folder, home):
     example = [ROOT / "examples/rllib_gymnasium.py", "--iterations", "2", "--env-runners", "1"]
     ended = launch(*hvdrl_run(2), *example, tracking=True, timeout=400)
     assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
@@ -121,7 +123,7 @@ def test_the_example_leaves_one_folder_and_one_run(launch, folder, tmp_path):
         4000,
     )
     assert [step for step, _ in tracking.curve(folder, run, "env_runners/episode_return_mean")] == [1, 2]
-    assert len(list((tmp_path / "ray_results").iterdir())) == 1
+    assert len(list((home / "ray_results").iterdir())) == 1
     load = "from ray.rllib.core.rl_module import RLModule; assert RLModule.from_checkpoint(sys.argv[1]).get_state()"
     module = folder / "rllib_checkpoint/learner_group/learner/rl_module/default_policy"
     loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + load, module)

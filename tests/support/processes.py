@@ -1,6 +1,7 @@
 """Starts real launches, each with a timeout, and knows which processes they left."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,11 @@ def gpu_variables(ranks):
     count = torch.cuda.device_count()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))
     return {"CUDA_VISIBLE_DEVICES": visible, "HVDRL_SHARE_GPUS": str(count < ranks)}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def write_script(folder, source, name="train.py"):
@@ -93,6 +99,9 @@ class Launch:
                 if process.environ().get("LAUNCH_MARK") == self._mark:
                     found.append(process)
         return found
+
+    def output(self):
+        return "".join(log.read_text(errors="replace") for log in self._logs)
 
     def wait_for(self, path, timeout=90):
         deadline = time.monotonic() + timeout
