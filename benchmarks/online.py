@@ -21,6 +21,9 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     entries = {
         "1 rank": Entry(commands("python", 1, "online", "speed"), 1, {}),
         "1 rank, 1 thread": Entry(commands("python", 1, "online", "speed"), 1, {"OMP_NUM_THREADS": "1"}),
+        f"{ranks} processes that never communicate": Entry(
+            commands("python", ranks, "online", "speed"), ranks, {"OMP_NUM_THREADS": "1"}
+        ),
         f"{ranks} ranks": Entry(commands("horovodrun", ranks, "online", "speed"), ranks, {}),
     }
     with started(entries) as contenders:
@@ -34,6 +37,13 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     tables.show(
         f"PPO's defaults on CartPole, {rounds} rounds", ["", "env steps/s", f"{ranks} ranks against it"], rows
     )
+    own = np.median([found for each in results[f"{ranks} ranks"] for found in each], 0) * 1000
+    parts = [own[1], own[0] - own[1:].sum(), *own[2:]]
+    header = ["collecting", "training", "communication", "waiting"]
+    tables.show("Milliseconds of a rank per rollout", header, [[f"{part:.0f}" for part in parts]])
+
+
+def run_learning(ranks: int, rounds: int, plots: Path | None) -> None:
     returns = result_of(commands("horovodrun", ranks, "online", "learn"))
     rows = [[name, *(f"{score:.0f}" for score in scores)] for name, scores in returns.items()]
     tables.show(
@@ -44,6 +54,8 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
 def speed() -> None:
     """A step of the stopwatch is one rollout, and the training on it."""
     stopwatch, model = Stopwatch(settling=0), PPO("MlpPolicy", "CartPole-v1", seed=0)
+    train = model.train
+    vars(model)["train"] = lambda: (stopwatch.sampled(), train())
     model.learn(10**9, lambda *_: model.num_timesteps % ROLLOUT != 1 or stopwatch.stepped())
 
 

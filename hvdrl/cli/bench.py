@@ -16,6 +16,7 @@ _BENCHMARKS = {
     "scale": ("scale.run", ["d3rlpy"]),
     "split": ("split.run", ["d3rlpy"]),
     "online": ("online.run", ["stable_baselines3"]),
+    "online-learning": ("online.run_learning", ["stable_baselines3"]),
     "network": ("network.run", []),
     "projection": ("cost_model.run", []),
 }

@@ -86,7 +86,14 @@ def test_ranks_train_one_model(name):
         if ray.is_initialized():
             address = ray.get_runtime_context().gcs_address
             assert_distinct(address)
-            assert (address.startswith("127.0.0.1:"), ray._private.worker.get_dashboard_url()) == (True, None)
+            assert (address.startswith("127.0.0.1:"), ray._private.worker.get_dashboard_url()) == (True, "")
+            own = [
+                found
+                for child in psutil.Process().children(recursive=True)
+                for found in child.net_connections()
+            ]
+            listening = {found.laddr.ip.removeprefix("::ffff:") for found in own if found.status == "LISTEN"}
+            assert listening == {"127.0.0.1"}
     finally:
         algorithm.stop()
         ray.shutdown()
