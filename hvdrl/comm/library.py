@@ -1,8 +1,10 @@
 """Loads and starts Horovod and mpi4py, with errors that name the fix."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -40,8 +42,7 @@ def start_horovod(hvd: ModuleType) -> None:
 def import_mpi(place: Placement) -> ModuleType:
     """mpi4py starts MPI, so that Horovod can be restarted without ending it."""
     crowded = place.local_size > len(os.sched_getaffinity(0))
-    with _environment_defaults({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}):
-        from mpi4py import MPI
+    MPI = _import_mpi4py({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {})
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")
     return MPI
@@ -49,9 +50,20 @@ def import_mpi(place: Placement) -> ModuleType:
 
 def mpi_library() -> str:
     """The name of the MPI that mpi4py finds, which is not started."""
-    with _environment_defaults({"MPI4PY_RC_INITIALIZE": "0"}):
+    with suppress(SetupError):
+        import_horovod()
+    version = _import_mpi4py({"MPI4PY_RC_INITIALIZE": "0"}).Get_library_version()
+    return " ".join(version.splitlines()[0].partition(",")[0].split())
+
+
+def _import_mpi4py(variables: dict[str, str]) -> ModuleType:
+    """On the MPI that Horovod has loaded. By itself mpi4py would prefer the system's to conda's."""
+    loaded = re.search(
+        r"/.*/libmpi\.so[.\d]*$", Path("/proc/self/maps").read_text(errors="replace"), re.MULTILINE
+    )
+    with _environment_defaults(variables | ({"MPI4PY_LIBMPI": loaded[0]} if loaded else {})):
         from mpi4py import MPI
-    return " ".join(MPI.Get_library_version().splitlines()[0].partition(",")[0].split())
+    return MPI
 
 
 @contextmanager

@@ -135,7 +135,7 @@ def _mpi(backends: list[str]) -> Finding:
             f"{cause}, so ranks talk through Gloo, which is slower on CPUs",
             f"{install}hvdrl install-horovod",
         )
-    fix = "Put one MPI's bin on the PATH and its lib on LD_LIBRARY_PATH, then run hvdrl install-horovod."
+    fix = "Put the bin folder of one MPI first on the PATH, then run hvdrl install-horovod."
     try:
         library = _ask("mpi4py")
     except _NoAnswerError as error:

@@ -57,6 +57,11 @@ def patch(source: Path, torch_version: str, cuda: bool) -> None:
             "from shutil import which as find_executable",
         ),
     ]
+    # Open MPI 5 reads these flags only with two dashes.
+    edits += [
+        ("horovod/runner/mpi_run.py", f"'-{flag} ", f"'--{flag} ")
+        for flag in ("bind-to", "map-by", "rank-by", "mca")
+    ]
     if not cuda:  # Any toolkit on the machine would turn it on.
         edits.append(("cmake/Modules/FindPytorch.cmake", "(CUDA_HOME is not None)", "False"))
     for name, old, new in edits:
