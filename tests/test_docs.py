@@ -62,13 +62,11 @@ def test_the_adapter_example(launch, folder):
     assert (ended.code, (folder / "saves.txt").read_text()) == (0, "saved"), ended
 
 
-@pytest.mark.slow
 def test_the_readmes_script(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("README.md")))
     assert (ended.code, "3 x Adam" in ended.err, (folder / "sac.d3").exists()) == (0, True, True), ended
 
 
-@pytest.mark.slow
 def test_the_quick_start_learns(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("docs/quick-start.md")), tracking=True)
     assert (ended.code, (folder / "policy.pt").exists()) == (0, True), ended

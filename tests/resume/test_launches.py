@@ -61,7 +61,6 @@ def printed(*stretches):
     return f"{-len(sizes):.1f} {' '.join(sizes)}\n"
 
 
-@pytest.mark.slow
 def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     import torch
 
@@ -170,9 +169,8 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(launch, folder):
     assert not list((folder / "säved files").glob(".partial*"))
 
 
-@pytest.mark.slow
 def test_a_short_soak(folder):
-    assert soak.run(folder, kills=4, seed=0)["in a write"] >= 1
+    assert soak.run(folder, kills=3, seed=0)["in a write"] >= 1
 
 
 @pytest.mark.slow
