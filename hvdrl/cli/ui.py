@@ -17,6 +17,10 @@ from hvdrl.report import store
 from hvdrl.report.credentials import without_credentials
 
 _HOST = "127.0.0.1"
+_RUNS = (
+    "/#/experiments/0/runs?workflowType=machine_learning"  # MLflow would open its view for language models.
+)
+_SERVER = ["--host", _HOST, "--workers", "1", "--uvicorn-opts", "--no-access-log"]
 # MLflow's job runner starts several more processes, and serves nothing that training runs use.
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
 
@@ -46,7 +50,7 @@ def ui(port: int, browser: bool) -> None:
         signal.signal(number, signal.default_int_handler)
     # The URI may hold a password, so it stays off the command line.
     server = psutil.Popen(
-        [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"],
+        [sys.executable, "-m", "mlflow", "server", *_SERVER, "--port", str(port)],
         env=_QUIET | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": uri},
         stdin=subprocess.DEVNULL,
     )
@@ -55,9 +59,9 @@ def ui(port: int, browser: bool) -> None:
         while server.poll() is None and not _answers(address):
             time.sleep(0.2)
         if server.poll() is None:
-            click.echo(f"The runs are at {address}/#/experiments/0/runs. Ctrl-C stops the server.")
+            click.echo(f"The runs are at {address}{_RUNS} until you press Ctrl-C.")
             if browser and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-                click.launch(f"{address}/#/experiments/0/runs")
+                click.launch(address + _RUNS)
         sys.exit(server.wait())
     except KeyboardInterrupt:
         with suppress(psutil.NoSuchProcess):
