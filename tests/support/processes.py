@@ -1,6 +1,7 @@
 """Starts real launches, each with a timeout, and knows which processes they left."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -90,6 +91,8 @@ class Launch:
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
+                # A suite that was started in the background ignores Ctrl-C, and so would its launches.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def alive(self):

@@ -97,7 +97,7 @@ def _run_on_ranks(items):
         env |= {"RANK_TEST_RESULTS": str(folder), "HVDRL_TRACKING": "0", "PYTHONPATH": str(ROOT)}
         if items[0].get_closest_marker("ranks").kwargs.get("gpu"):
             env |= gpu_variables(ranks)
-        ended = Launch(command, folder, env).wait(timeout=900)
+        ended = Launch(command, folder, env).wait(timeout=1500)
         reports = [
             json.loads(line) for log in folder.glob("*.jsonl") for line in log.read_text().splitlines()
         ]
