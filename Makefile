@@ -8,7 +8,7 @@ SEED ?= 0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup setup-rllib setup-lightzero demo test test-slow test-rllib test-lightzero test-hosts test-ui test-all
+.PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui test-all
 .PHONY: soak check-packaging check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
@@ -30,7 +30,10 @@ demo: setup
 	@echo "To see the run: $(VENV)/bin/hvdrl ui"
 
 test: setup
-	bash scripts/isolate.sh python -m pytest -m "not slow" $(ARGS)
+	bash scripts/isolate.sh python -m pytest -m "not slow and not thorough" $(ARGS)
+
+test-thorough: setup
+	bash scripts/isolate.sh python -m pytest -m "thorough and not slow" $(ARGS)
 
 test-slow: setup
 	bash scripts/isolate.sh python -m pytest -m slow $(ARGS)
@@ -42,7 +45,7 @@ test-rllib test-lightzero: test-%: setup-%
 test-hosts test-ui: test-%: setup
 	bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
-test-all: test test-slow test-rllib test-lightzero test-hosts test-ui
+test-all: test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui
 
 soak: setup
 	bash scripts/isolate.sh python -m tests.resume.soak --seed $(SEED) $(ARGS)

@@ -16,7 +16,7 @@ for form; do
     case $form in
     wheel) source=file://$(echo "$work"/dist/*.whl) ;;
     sdist) source=file://$(echo "$work"/dist/*.tar.gz) ;;
-    git) source=git+file://$work/clone ;;
+    git) source=git+file://localhost$work/clone ;;
     esac
     bin=$work/$form/bin
     "${PYTHON:-python3}" -m venv "$form"

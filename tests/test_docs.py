@@ -43,6 +43,7 @@ def code(page):
     return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
+@pytest.mark.thorough
 def test_the_adapter_example(launch, folder):
     adapter = code("docs/adapters.md")
     assert len(adapter.splitlines()) < 40
@@ -62,11 +63,13 @@ def test_the_adapter_example(launch, folder):
     assert (ended.code, (folder / "saves.txt").read_text()) == (0, "saved"), ended
 
 
+@pytest.mark.thorough
 def test_the_readmes_script(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("README.md")))
     assert (ended.code, "3 x Adam" in ended.err, (folder / "sac.d3").exists()) == (0, True, True), ended
 
 
+@pytest.mark.thorough
 def test_the_quick_start_learns(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, code("docs/quick-start.md")), tracking=True)
     assert (ended.code, (folder / "policy.pt").exists()) == (0, True), ended

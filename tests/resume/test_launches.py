@@ -61,6 +61,7 @@ def printed(*stretches):
     return f"{-len(sizes):.1f} {' '.join(sizes)}\n"
 
 
+@pytest.mark.thorough
 def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     import torch
 
@@ -93,6 +94,7 @@ def test_a_signal_to_hvdrl_run_gives_the_ranks_time_to_save(folder, via, number)
     assert [run.info.status for run in tracking.runs(folder)] == ["KILLED"]
 
 
+@pytest.mark.thorough
 def test_a_restart_goes_on_in_the_same_run(launch, folder):
     script = loop(folder, once="os.kill(os.getpid(), 9)")
     ended = launch(*hvdrl_run(2), *SAVING, "--max-restarts", "1", script, tracking=True, settle=30)
@@ -150,6 +152,7 @@ def test_an_elastic_job_does_not_hide_a_bug(folder):
     )
 
 
+@pytest.mark.thorough
 def test_two_jobs_do_not_share_a_folder(launch, folder):
     command = [*HVDRL, "run", "-np", "1", "--no-tracking", *SAVING]
     first = Launch([*command, loop(folder, once="while os.path.exists('reached'): time.sleep(0.1)")], folder)
@@ -160,6 +163,7 @@ def test_two_jobs_do_not_share_a_folder(launch, folder):
     assert first.wait().out == printed((1, 20))
 
 
+@pytest.mark.thorough
 def test_a_full_disk_leaves_the_earlier_checkpoints(launch, folder):
     """A limit on the size of files fails a write in the middle, as a full disk does, and needs no root."""
     script = loop(folder, always="step == 11 and __import__('resource').setrlimit(1, (1500, -1))")
@@ -169,6 +173,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(launch, folder):
     assert not list((folder / "säved files").glob(".partial*"))
 
 
+@pytest.mark.thorough
 def test_a_short_soak(folder):
     assert soak.run(folder, kills=3, seed=0)["in a write"] >= 1
 

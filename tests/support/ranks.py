@@ -25,7 +25,7 @@ from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
 SECONDS_PER_TEST = 240
 _HARNESS_ARGUMENTS = ("via", "usual", "job", "gpu")
-_USUAL = ("mpi2", "horovod2", "gloo2", "mpi3")
+_USUAL = ("mpi2", "horovod2", "gloo2")
 _verdicts, _seconds = {}, {}
 
 

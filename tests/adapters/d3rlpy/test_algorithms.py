@@ -14,7 +14,7 @@ import hvdrl
 from tests.adapters.d3rlpy.support import QUIET, buffer, compare_ranks, create, record, spy_on_batches
 from tests.support.models import assert_distinct, of_rank
 
-pytestmark = pytest.mark.ranks(via=["mpi"])
+pytestmark = [pytest.mark.thorough, pytest.mark.ranks(via=["mpi"])]
 
 ALGORITHMS = {
     name: kind

@@ -28,6 +28,7 @@ def results(ended):
     return [ast.literal_eval(text) for text in re.findall(r"result (.*);", ended.out)]
 
 
+@pytest.mark.thorough
 def test_three_ranks_leave_one_folder_one_run_and_a_plain_model(launch, folder):
     script = write_script(folder, SCRIPT + "hvdrl.distribute(main)()")
     ((losses, action, _),) = results(launch(*horovodrun(3)[0], script, tracking=True, env=ENV))

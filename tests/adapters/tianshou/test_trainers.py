@@ -15,6 +15,8 @@ from tests.adapters.tianshou.recipes import RECIPES, TASKS, recorded
 from tests.support.models import assert_distinct, assert_same_everywhere, of_rank
 from tests.support.watching import every_step_compared
 
+pytestmark = pytest.mark.thorough
+
 on_ranks = pytest.mark.ranks(via=["mpi"])
 
 ALGORITHMS = [name for name, kind in vars(ts).items() if ts.Algorithm in getattr(kind, "__mro__", ())[1:]]

@@ -16,7 +16,10 @@ from tests.adapters.torchrl.recipes import Pendulum, acted, actor, build, value
 from tests.support.models import assert_distinct, assert_same_everywhere, of_rank
 from tests.support.watching import every_step_compared
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning"),
+]
 on_ranks = pytest.mark.ranks(via=["mpi"])
 
 LOSSES = [
