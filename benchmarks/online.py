@@ -54,8 +54,12 @@ def run_learning(ranks: int, rounds: int, plots: Path | None) -> None:
 def speed() -> None:
     """A step of the stopwatch is one rollout, and the training on it."""
     stopwatch, model = Stopwatch(settling=0), PPO("MlpPolicy", "CartPole-v1", seed=0)
-    train = model.train
-    vars(model)["train"] = lambda: (stopwatch.sampled(), train())
+
+    def train() -> None:
+        stopwatch.sampled()
+        PPO.train(model)
+
+    vars(model)["train"] = train
     model.learn(10**9, lambda *_: model.num_timesteps % ROLLOUT != 1 or stopwatch.stepped())
 
 
