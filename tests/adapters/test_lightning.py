@@ -251,7 +251,7 @@ if __name__ == "__main__":
 def test_an_unedited_script_is_preempted_and_resumes(launch, folder):
     command = [*hvdrl_run(2), "--checkpoint-dir", "saves", "--checkpoint-every", "4"]
     command.append(write_script(folder, SCRIPT))
-    first = launch(*command, tracking=True, env={"SIGNAL_AT": "3"})
+    first = launch(*command, tracking=True, env={"SIGNAL_AT": "3", "COLUMNS": "400"})
     assert (first.code, "SIGTERM ended the job at step 4" in first.err) == (143, True), first
     assert (
         "4 per rank, 8 per step (2, accumulated 2 times)" in first.out + first.err
