@@ -1,9 +1,12 @@
 """On a GPU. With two or more the gradients go through NCCL; with one the ranks share it."""
 
+import ctypes.util
+
 import pytest
 import torch
 
 import hvdrl
+from hvdrl.comm import egl
 from tests.support.models import assert_matches_one_process, assert_same_everywhere, mlp, of_rank, samples
 from tests.support.processes import gpu_variables, hvdrl_run, write_script
 
@@ -106,3 +109,25 @@ def test_more_ranks_than_gpus(launch, folder):
     one = gpu_variables(1)["CUDA_VISIBLE_DEVICES"].split(",")[0]
     ended = launch(*hvdrl_run(2), write_script(folder, ""), env={"CUDA_VISIBLE_DEVICES": one})
     assert (ended.code != 0, "would share the GPU" in ended.err) == (True, True), ended
+
+
+@on_gpus
+def test_d3rlpy_prefetches_images_into_pinned_memory():
+    import d3rlpy
+
+    from tests.adapters.d3rlpy.support import QUIET, buffer, compare_ranks, spy_on_batches
+    from tests.adapters.d3rlpy.test_sampler import episodes
+
+    algo = d3rlpy.algos.SACConfig(batch_size=128).create(device="cuda:0")
+    batches = spy_on_batches(algo)
+    algo.fit(buffer(episodes("image", 0)), 6, 3, epoch_callback=compare_ranks, **QUIET)
+    for batch in batches:
+        assert torch.from_numpy(batch.observations).is_pinned()
+        assert (batch.observations == [transition.observation for transition in batch.transitions]).all()
+
+
+def test_egl_has_the_gpu():
+    if not ctypes.util.find_library("EGL_nvidia"):
+        pytest.skip("the driver's EGL library is not installed")
+    found = [egl.variables(index) for index in range(torch.cuda.device_count())]
+    assert len({own["EGL_DEVICE_ID"] for own in found}) == len(found)

@@ -3,30 +3,35 @@
 import copy
 import dataclasses
 from collections.abc import Sized
-from typing import Any
+from typing import Any, Literal
 
 from d3rlpy.algos.utility import assert_action_space_with_dataset
 from d3rlpy.dataset import FIFOBuffer, InfiniteBuffer, MixedReplayBuffer, ReplayBuffer, TransitionMiniBatch
 
-from hvdrl.adapters.d3rlpy import scalers
+from hvdrl.adapters.d3rlpy import prefetch, scalers
 from hvdrl.adapters.d3rlpy.learnable import Algo
-from hvdrl.adapters.d3rlpy.sampler import samples_as_stock, vectorised
+from hvdrl.adapters.d3rlpy.sampler import Sampler, samples_as_stock, vectorised
 from hvdrl.adapters.d3rlpy.shard import Shard
 from hvdrl.data.shards import partition, require_enough
 from hvdrl.errors import SyncError
 from hvdrl.fingerprint import fingerprint
 from hvdrl.job import Job
 
+Edits = Literal["never", "between epochs", "between steps"]
+"""When the script's own code runs during `fit`, and so may edit the data, as one that relabels rewards does."""
+
 
 class RankDataset:
     """What d3rlpy's loop sees. It samples this rank's batch, and is otherwise the script's dataset."""
 
-    def __init__(self, own: Any, dataset_info: Any, batch_size: int, fast: bool) -> None:
+    def __init__(self, own: Any, dataset_info: Any, batch_size: int, device: str, edits: Edits) -> None:
         self.dataset_info = dataset_info
         self._own = own
         self._batch_size = batch_size
-        self._fast = fast
-        self._sampler: Any = None
+        self._device = device
+        self._edits = edits
+        self._fast = isinstance(getattr(own, "_buffer", None), Shard)
+        self._sampler: Sampler | prefetch.Prefetcher | None = None
         self._version = -1
 
     def __getattr__(self, name: str) -> Any:
@@ -35,7 +40,7 @@ class RankDataset:
     def sample_transition_batch(self, batch_size: int) -> TransitionMiniBatch:
         if self._fast and self._own.buffer.refresh() != self._version:
             # Not rebuilt for a dataset that keeps growing: that would cost more than it saves.
-            self._sampler = vectorised(self._own) if self._version < 0 else None
+            self._sampler = self._fastest() if self._version < 0 else None
             self._version = self._own.buffer.refresh()
         if self._sampler:
             return self._sampler.sample(self._batch_size)
@@ -44,8 +49,22 @@ class RankDataset:
     def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
         return self._own.sample_trajectory_batch(self._batch_size, length)
 
+    def start_epoch(self) -> None:
+        if isinstance(self._sampler, prefetch.Prefetcher):
+            self._sampler.forget()
 
-def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
+    def _fastest(self) -> Sampler | prefetch.Prefetcher | None:
+        sampler = vectorised(self._own, editable=self._edits != "never")
+        if (
+            sampler
+            and self._edits != "between steps"
+            and prefetch.gains(sampler, self._batch_size, self._device)
+        ):
+            return prefetch.Prefetcher(sampler, self._device)
+        return sampler
+
+
+def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int, edits: Edits) -> RankDataset:
     """Fit the scalers on the data of all ranks, then take this rank's part."""
     parts = _parts(dataset)
     same = [_is_same_everywhere(job, part) for part in parts]
@@ -59,12 +78,11 @@ def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int) -> RankDataset:
         scalers.pool(job.group, algo, [e for part in counted for e in part.episodes], dataset)
     scalers.require_same(job.group, algo)
     own = [_own_part(job, part, shared) for part, shared in zip(parts, same, strict=True)]
-    if len(parts) == 1:
-        fast = isinstance(getattr(own[0], "_buffer", None), Shard)
-        return RankDataset(own[0], info, batch_size, fast)
-    mixed = copy.copy(dataset)
-    mixed._primary_replay_buffer, mixed._secondary_replay_buffer = own
-    return RankDataset(mixed, info, batch_size, fast=False)
+    sampled = own[0]
+    if len(parts) > 1:
+        sampled = copy.copy(dataset)
+        sampled._primary_replay_buffer, sampled._secondary_replay_buffer = own
+    return RankDataset(sampled, info, batch_size, algo._device, edits)
 
 
 def contents(dataset: Any) -> list[tuple[Any, ...]]:

@@ -39,16 +39,17 @@ def _fitter(
         yield from original(algo, *a, **k)
         return
     job = jobs.require()
-    call = _bind(original, algo, *a, **k)
+    in_fit = next(user_frames()).f_code is inspect.unwrap(QLearningAlgoBase.fit).__code__
+    call = _bind(original, in_fit, algo, *a, **k)
+    dataset = call.arguments["dataset"]
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
     job.on_close.append(save)
-    # `fit` returns all epochs' metrics. A script's own loop has acted on those of earlier launches.
-    in_fit = next(user_frames()).f_code is inspect.unwrap(QLearningAlgoBase.fit).__code__
     with resuming.offline(algo, call.arguments) as resumption:
         for result in original(*call.args, **call.kwargs):
             if resumption.skipping:
                 logs.reach(algo, resumption.step)
+                # `fit` returns all epochs' metrics. A script's own loop has acted on those of earlier launches.
                 yield from resumption.results[result[0] - 1 : result[0]] if in_fit else ()
                 continue
             if patches.active:
@@ -56,12 +57,16 @@ def _fitter(
             resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
             yield result
             _require_job(patches)
+            if isinstance(dataset, datasets.RankDataset):
+                dataset.start_epoch()
     if patches.active:
         job.on_close.remove(save)
         save()
 
 
-def _bind(original: Callable[..., Any], algo: Algo, /, *a: Any, **k: Any) -> inspect.BoundArguments:
+def _bind(
+    original: Callable[..., Any], in_fit: bool, algo: Algo, /, *a: Any, **k: Any
+) -> inspect.BoundArguments:
     """The call's arguments, as this rank should have them."""
     job = jobs.require()
     call = inspect.signature(original).bind(algo, *a, **k)
@@ -77,11 +82,17 @@ def _bind(original: Callable[..., Any], algo: Algo, /, *a: Any, **k: Any) -> ins
     job.provenance.add_data(datasets.contents, given["dataset"])
     if job.together:
         whole = given["dataset"]
-        given["dataset"] = datasets.prepare(job, algo, whole, batch_size)
+        given["dataset"] = datasets.prepare(job, algo, whole, batch_size, _edits(given, in_fit))
         given["show_progress"] = given["show_progress"] and job.group.rank == 0
         if given.get("evaluators"):
             given["evaluators"] = {name: _on_main(e, whole) for name, e in given["evaluators"].items()}
     return call
+
+
+def _edits(given: dict[str, Any], in_fit: bool) -> datasets.Edits:
+    if given["callback"]:
+        return "between steps"
+    return "never" if in_fit and not given.get("epoch_callback") else "between epochs"
 
 
 def _require_job(patches: Patches) -> None:
@@ -106,7 +117,7 @@ def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
 
 
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
-    call = _bind(original, algo, *a, **k)
+    call = _bind(original, True, algo, *a, **k)
     check_after_each_epoch(call.arguments)
     with resuming.offline(algo, call.arguments):
         original(*call.args, **call.kwargs)

@@ -1,5 +1,6 @@
 """Draws a whole batch with one index draw and one gather per array, as d3rlpy's pickers would pick it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -14,7 +15,7 @@ from d3rlpy.dataset import (
 )
 
 from hvdrl.adapters.d3rlpy.shard import Shard
-from hvdrl.data.columns import Column
+from hvdrl.data.columns import Column, Empty
 
 _PICKERS = (BasicTransitionPicker, MultiStepTransitionPicker, FrameStackTransitionPicker)
 
@@ -26,7 +27,7 @@ def samples_as_stock(dataset: ReplayBuffer) -> bool:
     )
 
 
-def vectorised(dataset: Any) -> "Sampler | None":
+def vectorised(dataset: Any, editable: bool = False) -> "Sampler | None":
     """None for a dataset whose batches only its own code can make."""
     shard: Shard = dataset.buffer
     if not shard.spans or not samples_as_stock(dataset) or type(dataset.transition_picker) not in _PICKERS:
@@ -37,7 +38,7 @@ def vectorised(dataset: Any) -> "Sampler | None":
         }
         if len(forms) > 1 or None in forms or arrays[0].ndim < 2:
             return None
-    return Sampler(shard, dataset.transition_picker)
+    return Sampler(shard, dataset.transition_picker, editable)
 
 
 def _arrays(episode: Any) -> list[Any]:
@@ -50,7 +51,7 @@ def _arrays(episode: Any) -> list[Any]:
 
 
 class Sampler:
-    def __init__(self, shard: Shard, picker: Any) -> None:
+    def __init__(self, shard: Shard, picker: Any, editable: bool = False) -> None:
         self._picker = picker
         self._episodes = episodes = shard.episodes
         self._ends = np.array(shard.ends)
@@ -58,15 +59,24 @@ class Sampler:
         self._sizes = np.array([episode.size() for episode in episodes])
         self._terminated = np.array([bool(episode.terminated) for episode in episodes])
         self._is_tuple = not isinstance(episodes[0].observations, np.ndarray)
-        columns = [Column(arrays) for arrays in zip(*map(_arrays, episodes), strict=True)]
+        columns = [Column(arrays, editable) for arrays in zip(*map(_arrays, episodes), strict=True)]
         self._actions, self._rewards, *self._observations = columns
         self._frames = picker._n_frames if type(picker) is FrameStackTransitionPicker else 0
 
-    def sample(self, size: int) -> TransitionMiniBatch:
-        """Draws the indices that `size` calls to d3rlpy's `sample_transition` would draw."""
-        return self.batch(np.random.randint(self._ends[-1], size=size))
+    @property
+    def observation_bytes(self) -> int:
+        """Of one transition in a batch, which holds two observations as float32."""
+        return 2 * 4 * (self._frames or 1) * sum(math.prod(column.shape) for column in self._observations)
 
-    def batch(self, indices: np.ndarray) -> TransitionMiniBatch:
+    def sample(self, size: int) -> TransitionMiniBatch:
+        return self.batch(self.draw(size))
+
+    def draw(self, size: int, stream: Any = np.random) -> np.ndarray:
+        """The indices that `size` calls to d3rlpy's `sample_transition` would draw."""
+        return stream.randint(self._ends[-1], size=size)
+
+    def batch(self, indices: np.ndarray, empty: Empty | None = None) -> TransitionMiniBatch:
+        """`empty` allocates the observations' arrays."""
         episodes = self._ends.searchsorted(indices, side="right")
         rows = indices + self._shifts[episodes]
         sizes, terminated = self._sizes[episodes], self._terminated[episodes]
@@ -78,11 +88,12 @@ class Sampler:
             rewards = self._rewards.take(episodes, rows)
         terminals = following == sizes
         ahead = np.minimum(following, sizes - 1)
-        next_observations, next_actions = self._observe(episodes, ahead), self._actions.take(episodes, ahead)
+        next_observations = self._observe(episodes, ahead, empty)
+        next_actions = self._actions.take(episodes, ahead)
         if terminals.any():
             for array in (next_actions, *next_observations):
                 array[terminals] = 0
-        observations = self._observe(episodes, rows)
+        observations = self._observe(episodes, rows, empty)
         return TransitionMiniBatch(
             observations=observations if self._is_tuple else observations[0],
             actions=self._actions.take(episodes, rows),
@@ -94,13 +105,13 @@ class Sampler:
             transitions=_Transitions(self._picker, self._episodes, episodes, rows),
         )
 
-    def _observe(self, episodes: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    def _observe(self, episodes: np.ndarray, rows: np.ndarray, empty: Empty | None) -> list[np.ndarray]:
         if not self._frames:
-            return [column.take(episodes, rows) for column in self._observations]
+            return [column.take(episodes, rows, empty=empty) for column in self._observations]
         recent = (rows[:, None] + np.arange(1 - self._frames, 1)).ravel()
         stacks = []
         for column in self._observations:
-            frames = column.take(episodes.repeat(self._frames), np.maximum(recent, 0))
+            frames = column.take(episodes.repeat(self._frames), np.maximum(recent, 0), empty=empty)
             frames[recent < 0] = 0
             stacks.append(frames.reshape(len(rows), -1, *frames.shape[2:]))
         return stacks

@@ -14,6 +14,7 @@ _BENCHMARKS = {
     "actor-critic": ("speed.actor_critic", []),
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
+    "prefetch": ("prefetch.run", ["d3rlpy"]),
     "split": ("split.run", ["d3rlpy"]),
     "online": ("online.run", ["stable_baselines3"]),
     "online-learning": ("online.run_learning", ["stable_baselines3"]),

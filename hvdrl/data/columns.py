@@ -1,9 +1,12 @@
 """One field of many episodes, from which rows are gathered by episode and position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+Empty = Callable[[tuple[int, ...]], np.ndarray]
+"""Allocates an array of a shape."""
 
 _WIDE_ROW_BYTES = 1024
 
@@ -12,25 +15,36 @@ class Column:
     """Episodes cut from one array are read in place. Narrow rows are otherwise copied into one array.
 
     Wide rows, such as images, are never copied: reading them one at a time costs little beside moving them.
+    Nor are `editable` arrays, whose copy would go stale.
     """
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+    def __init__(self, arrays: Sequence[np.ndarray], editable: bool = False) -> None:
         self.shape = arrays[0].shape[1:]
         self._arrays = arrays
         self._joined: np.ndarray | None = None
         if shared := _common_base(arrays):
             self._joined, self._offsets = shared
-        elif arrays[0][:1].nbytes < _WIDE_ROW_BYTES:
+        elif not editable and arrays[0][:1].nbytes < _WIDE_ROW_BYTES:
             self._joined = np.concatenate(arrays)
             self._offsets = np.cumsum([0, *map(len, arrays[:-1])])
 
-    def take(self, episodes: np.ndarray, rows: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """A new array."""
+    def take(
+        self,
+        episodes: np.ndarray,
+        rows: np.ndarray,
+        dtype: DTypeLike = np.float32,
+        empty: Empty | None = None,
+    ) -> np.ndarray:
+        """A new array: one from `empty`, or else of that dtype."""
         if self._joined is not None:
-            return self._joined.take(self._offsets[episodes] + rows, axis=0).astype(dtype, copy=False)
-        taken = np.empty((len(rows), *self.shape), dtype=dtype)
-        for position, (episode, row) in enumerate(zip(episodes.tolist(), rows.tolist(), strict=True)):
-            taken[position] = self._arrays[episode][row]
+            found = self._joined.take(self._offsets[episodes] + rows, axis=0)
+        else:
+            pairs = zip(episodes.tolist(), rows.tolist(), strict=True)
+            found = np.array([self._arrays[episode][row] for episode, row in pairs])
+        if empty is None:
+            return found.astype(dtype, copy=False)
+        taken = empty(found.shape)
+        taken[...] = found
         return taken
 
 
