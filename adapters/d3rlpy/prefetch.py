@@ -37,9 +37,7 @@ class Prefetcher:
         indices = sampler.draw(size)
         as_foreseen = self._foreseen is None or np.array_equal(indices, self._foreseen)
         batch = self._next.result() if self._next and as_foreseen else sampler.batch(indices, self._empty)
-        self._foreseen = sampler.draw(
-            size, np.random.RandomState(copy.deepcopy(np.random.get_bit_generator()))
-        )
+        self._foreseen = sampler.draw(size, copy.deepcopy(np.random.mtrand._rand))
         # Not after a miss, or a script that draws at every step would have each batch gathered twice.
         self._next = self._worker.submit(sampler.batch, self._foreseen, self._empty) if as_foreseen else None
         return batch
