@@ -6,7 +6,7 @@ import operator
 import pickle
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -67,9 +67,9 @@ def shard(items: Iterable[Any], weight: shards.Weight = None) -> Any:
 
 def spread(function: Callable[[Any], T], items: Iterable[Any], weight: shards.Weight = None) -> list[T]:
     """`[function(item) for item in items]`, with each rank doing its share. Every rank gets all the results."""
-    whole, group, job = list(items), world.group(), jobs.current()
-    indices = shards.own_indices(group, whole, weight)
-    with world.alone(), job.suspended() if job else nullcontext():
+    whole = list(items)
+    indices = shards.own_indices(world.group(), whole, weight)
+    with jobs.alone():
         own = {index: function(whole[index]) for index in indices}
     results = {index: result for part in _from_all("spread", own) for index, result in part.items()}
     return [results[index] for index in range(len(whole))]
@@ -80,16 +80,16 @@ def main_only(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def on_main(*args: P.args, **kwargs: P.kwargs) -> T:
-        group, job = world.group(), jobs.current()
+        group = world.group()
         if group.size == 1:
             return function(*args, **kwargs)
         what = f"run {getattr(function, '__qualname__', type(function).__name__)} on rank 0"
         group.gather(what, None, everyone=True)  # A mismatch should show before the work, not after it.
         result: Any = None
         error: Exception | None = None
-        with job.seeds.unobserved() if job and job.seeds else nullcontext():
+        with jobs.drawing_alike_after():
             if group.rank == 0:
-                with world.alone(), job.suspended() if job else nullcontext():
+                with jobs.alone():
                     try:
                         result = function(*args, **kwargs)
                     except Exception as raised:

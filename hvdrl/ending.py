@@ -1,16 +1,33 @@
-"""How a job on several ranks ends when one of them fails."""
-
-from collections.abc import Callable
+"""How a job ends when one of its ranks fails."""
 
 from hvdrl.comm import elastic
-from hvdrl.comm.world import GRACE, World
+from hvdrl.comm.world import GRACE, RECORDING, World
 from hvdrl.errors import Failure, Preempted
 from hvdrl.report import failure as printing
+from hvdrl.report import script_mlflow
+from hvdrl.report.run import Run
 
 _ECHO = 0.5  # How long a rank above 0 waits to learn whether a lower rank prints the same error.
 
 
-def fail_together(world: World, error: BaseException, record: Callable[[Failure], None]) -> None:
+def fail(world: World | None, run: Run, error: BaseException) -> None:
+    if world:
+        _fail_together(world, run, error)
+        return
+    if isinstance(error, Preempted):  # Python prints any other.
+        printing.show(error, 0)
+    record(None, run, Failure.of(error))
+
+
+def record(world: World | None, run: Run, failure: Failure) -> None:
+    """End the run, within the time that a failed rank waits for that."""
+    status = "KILLED" if failure.interrupted else "FAILED"
+    if world is None or world.place.rank == 0:
+        script_mlflow.keep_status_at_exit(status)
+    run.end(status, f"{failure.summary}\n\n{failure.traceback}", seconds=RECORDING - 1 if world else None)
+
+
+def _fail_together(world: World, run: Run, error: BaseException) -> None:
     """Show the error and tell the other ranks, which raise in turn. If they do not come, abort the job."""
     lockstep, rank = world.lockstep, world.place.rank
     failure = Failure.of(error)
@@ -36,7 +53,7 @@ def fail_together(world: World, error: BaseException, record: Callable[[Failure]
         elif not any(other < rank and found.summary == failure.summary for other, found in failures.items()):
             show()
         met = failures is not None
-    record(lockstep.failure.cause if lockstep.failure else failure)
+    record(world, run, lockstep.failure.cause if lockstep.failure else failure)
     if not met:
         world.abort(failure)
     printing.mute_at_exit(error)

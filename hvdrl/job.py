@@ -2,41 +2,30 @@
 
 import dataclasses
 import os
-import shlex
-import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from threadpoolctl import threadpool_limits
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hvdrl.comm import children, devices, egl, world
+from hvdrl import ending
+from hvdrl.comm import resources, world
 from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
-from hvdrl.ending import fail_together
-from hvdrl.errors import Failure, Preempted, UnsupportedError, warn
+from hvdrl.errors import UnsupportedError, warn
 from hvdrl.frames import call_site
 from hvdrl.options import Options
 from hvdrl.plugins.patches import Patches
 from hvdrl.plugins.registry import Registry
-from hvdrl.report import console, script_mlflow, tensorboard
-from hvdrl.report import failure as printing
-from hvdrl.report.episodes import Episodes
 from hvdrl.report.files import Files
-from hvdrl.report.provenance import Provenance
-from hvdrl.report.run import Run, SpooledRun
-from hvdrl.report.speed import Speed
-from hvdrl.report.summary import Summary
+from hvdrl.report.reports import Reports
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.sync.engine import Engine, Events
 from hvdrl.sync.walk import Roots, walk
-
-_FIXED_AT_OPEN = ("tracking",)
 
 
 class Job:
@@ -52,10 +41,9 @@ class Job:
         """Collectives through which adapters merge statistics that the core does not know."""
         self._world = world.connect(options)
         self.group: Group = self._world.lockstep if self._world else Group()
-        self.run = SpooledRun(self._params) if options.tracking and self.group.rank == 0 else Run()
-        self.provenance = Provenance(self.run)
+        self.reports = Reports(self._world, self.group, lambda: self.options)
+        self.run, self.episodes = self.reports.run, self.reports.episodes
         self.budget = Budget(self)
-        self.episodes = Episodes(self.group, self.run)
         self.engine: Engine | None = None
         self.seeds: Seeds | None = None
         self.files: Files | None = None
@@ -64,8 +52,6 @@ class Job:
         self._patches = Patches()  # For adapters and reports. They stay on under `main_only`.
         self._rank_patches = Patches()  # For what makes sense only while the ranks work together.
         self._registry = Registry(self._patches)
-        self._summary = Summary(speaks=self.group.rank == 0)
-        self.speed = Speed(self.group, self.run)
         self._lone_steps = 0
         self._stepped = False
         self._holding_start = False
@@ -91,11 +77,7 @@ class Job:
 
     def open(self) -> None:
         patches = self._patches
-        if isinstance(self.run, SpooledRun):
-            script_mlflow.share_run(patches, self.run)
-            if self.automatic:
-                tensorboard.forward_scalars(patches, self.run)
-                self.provenance.watch(patches)
+        self.reports.take_over_loggers(patches, self.automatic)
         if self._world:
             self._join_ranks(self._world)
         else:
@@ -114,12 +96,8 @@ class Job:
             raise
         finally:
             self._undo()
-            if error is not None and self._world:
-                fail_together(self._world, error, self._record)
-            elif error is not None:
-                if isinstance(error, Preempted):
-                    printing.show(error, 0)
-                self._record(Failure.of(error))
+            if error is not None:
+                ending.fail(self._world, self.run, error)
             if self._world:
                 self._world.lockstep.reset()
                 self._world.watchdog.on_abort = lambda failure: None
@@ -127,16 +105,20 @@ class Job:
     def configure(self, values: Mapping[str, Any]) -> None:
         """Take the options of a `distribute` that is called inside this job."""
         changed = {name: value for name, value in values.items() if getattr(self.options, name) != value}
+        fixed = {
+            "tracking": self.run.opened or not self.options.tracking,
+            "compression": self.training,
+            **dict.fromkeys(["checkpoint_dir", "resume"], bool(self.options.checkpoint_dir)),
+        }
         for name, value in changed.items():
-            fixed = name in _FIXED_AT_OPEN or (
-                name in ("checkpoint_dir", "resume") and self.options.checkpoint_dir
-            )
-            if fixed or self.steps or (name == "compression" and self.training):
+            if self.steps or fixed.get(name):
                 raise UnsupportedError(
                     f"{call_site()}: it is too late to set {name}={value!r}, because the job around this code "
                     f"is under way. Set it on the outermost distribute(), or as HVDRL_{name.upper()}."
                 )
         self.options = dataclasses.replace(self.options, **changed)
+        if "tracking" in changed:
+            self.run.cancel()
         if self.engine and changed:
             self.engine.options = self.options
             world.connect(self.options)
@@ -173,10 +155,7 @@ class Job:
 
     def note(self, topic: str, text: str) -> None:
         """Add a line to the start summary."""
-        self._summary.note(topic, text)
-
-    def announce_now(self, topic: str, text: str) -> None:
-        self._summary.say(topic, text)
+        self.reports.summary.note(topic, text)
 
     def pool(self) -> None:
         """Merge the normalisers and report the episodes. Every replica check does so too."""
@@ -220,29 +199,15 @@ class Job:
 
     def _join_ranks(self, connection: world.World) -> None:
         patches, lockstep = self._patches, connection.lockstep
-        connection.watchdog.on_abort = self._record
+        connection.watchdog.on_abort = partial(ending.record, connection, self.run)
         events = Events(self.start_training, self._on_first_step, self._checked, self._registry.is_local)
         self.engine = Engine(lockstep, self.options, events, self.automatic)
         if not self.automatic:
             return
-        self._divide_threads(devices.thread_share(connection.seats, lockstep.rank))
-        children.tie_children(patches)
-        if lockstep.rank:
-            console.silence(patches, lockstep.rank)
-            tensorboard.silence(patches)
-            script_mlflow.use_scratch_store(patches)
+        resources.confine(patches, connection.seats, lockstep.rank)
         self.seeds = Seeds(lockstep, patches)
         self.files = Files(lockstep, self._rank_patches)
         self.loaders = Loaders(lockstep, self, self._rank_patches)
-        if connection.seats[lockstep.rank].gpu:
-            patches.set_variables(egl.variables(torch.cuda.current_device()))
-
-    def _divide_threads(self, share: int) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:
-            before = torch.get_num_threads()
-            torch.set_num_threads(min(before, share))
-            self._patches.on_undo(lambda: torch.set_num_threads(before))
-            self._patches.on_undo(threadpool_limits(share, user_api="blas").restore_original_limits)
 
     def _count_lone_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -250,7 +215,7 @@ class Job:
             if not self._stepped:
                 self._stepped = True
                 self.checkpoints.require_honoured()
-                self._announce([optimizer])
+                self.reports.start([optimizer], self.samples)
         elif not self._stepped:
             self._stepped = True
 
@@ -264,24 +229,7 @@ class Job:
         if self.training or not self.automatic:
             self.engine.reducer.warn_if_identical()
         self.start_training()
-        self._announce(self.engine.optimizers())
-
-    def _announce(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self.provenance.record()
-        self.speed.start(self.samples)
-        lines = {"ranks": "1 (plain PyTorch)"}
-        if self._world:
-            seats = self._world.seats
-            hosts = len({seat.host for seat in seats})
-            where = f"{len({seat.gpu for seat in seats})} GPUs" if seats[0].gpu else "CPUs"
-            kinds = Counter(type(optimizer).__name__ for optimizer in optimizers)
-            lines = {
-                "ranks": f"{len(seats)} on {hosts} host{'s' * (hosts > 1)}",
-                "devices": f"{where}, {torch.get_num_threads()} torch thread(s) per rank",
-                "transport": self._world.transport,
-                "optimizers": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
-            }
-        self._summary.show(lines, {"MLflow": self.run.describe()})
+        self.reports.start(self.engine.optimizers(), self.samples)
 
     def _pooled(self) -> None:
         for merge in self.on_pool:
@@ -292,7 +240,7 @@ class Job:
         self._pooled()
         if self.files:
             self.files.settle()
-        self.speed.report(self.steps, self.samples)
+        self.reports.speed.report(self.steps, self.samples)
 
     def _finish(self, expected_work: bool) -> None:
         if self.engine and self._world:
@@ -307,13 +255,13 @@ class Job:
         for callback in self.on_close:
             callback()
         # A job that resumes at its last step has nothing left to do.
-        stepped = any(self.group.gather("finish the job", self._stepped or self.steps > 0).values())
+        stepped = self.group.any("finish the job", self._stepped or self.steps > 0)
         if not stepped and expected_work and self.group.rank == 0:
             warn(
                 "No optimizer stepped in this job, so hvdrl distributed nothing. It works through "
                 "torch.optim.Optimizer.step(), in the rank's own process."
             )
-        if stepped or expected_work or getattr(self.run, "opened", False):
+        if stepped or expected_work or self.run.opened:
             self.run.end("FINISHED", seconds=None)
 
     def _undo(self) -> None:
@@ -323,17 +271,3 @@ class Job:
             stack.callback(self._rank_patches.undo)
             if self.engine:
                 stack.callback(self.engine.patches.undo)
-
-    def _record(self, failure: Failure) -> None:
-        status = "KILLED" if failure.interrupted else "FAILED"
-        if self.group.rank == 0:
-            script_mlflow.keep_status_at_exit(status)
-        reason = f"{failure.summary}\n\n{failure.traceback}"
-        self.run.end(status, reason, seconds=world.RECORDING - 1 if self._world else None)
-
-    def _params(self) -> dict[str, Any]:
-        shape: dict[str, Any] = {"size": self.group.size, "command": shlex.join(sys.argv)}
-        if self._world:
-            hosts = len({seat.host for seat in self._world.seats})
-            shape |= {"hosts": hosts, "device": devices.device(), "transport": self._world.transport}
-        return {"hvdrl": dataclasses.asdict(self.options) | shape}

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NoReturn, TypeVar, overload
 
 from hvdrl.comm import children, exits, world
@@ -37,6 +37,19 @@ def require() -> Job:
 def current_or_explicit() -> Job:
     """Outside any job, one that serves explicit calls until the process exits."""
     return current() or _open_until_exit(Job(Options.from_environment(), automatic=False))
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this rank runs plain PyTorch, and its collectives involve no other."""
+    with world.alone(), job.suspended() if (job := current()) else nullcontext():
+        yield
+
+
+def drawing_alike_after() -> AbstractContextManager[None]:
+    """A collective, around work that only some ranks do, which may draw random numbers before training."""
+    job = current()
+    return job.seeds.unobserved() if job and job.seeds and job.together else nullcontext()
 
 
 @overload

@@ -13,6 +13,24 @@ def test_variables_in_any_case_and_with_spaces():
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("checkpoint_dir", " My Läufe/報告 ", "My Läufe/報告"),
+        ("checkpoint_dir", "None", None),
+        ("checkpoint_every", "500", 500),
+        ("checkpoint_every", " 10 MIN", "10 min"),
+        ("timeout", "1.5 H", 5400),
+        ("warn_after", "90s", 90),
+        ("batch", "Per-Rank", "per_rank"),
+        ("lr_scale", "SQRT", "sqrt"),
+        ("share_gpus", " 1 ", True),
+    ],
+)
+def test_paths_times_and_words(name, text, value):
+    assert getattr(Options.from_environment({f"HVDRL_{name.upper()}": text}), name) == value
+
+
 def test_a_misspelt_variable_gets_the_nearest_name():
     with pytest.raises(ValueError, match="Did you mean HVDRL_TRANSPORT"):
         Options.from_environment({"HVDRL_TRANSPROT": "horovod"})
@@ -32,6 +50,8 @@ def test_an_unknown_option_fails_where_it_is_written():
         ("timeout", float("nan"), "a number of seconds"),
         ("lr_scale", -1, "'none', 'linear', 'sqrt'"),
         ("shard", "maybe", "true or false"),
+        ("checkpoint_dir", "s3://bucket/run", "the path of a folder"),
+        ("checkpoint_every", "10 fortnights", "a number of steps above 0, or a time"),
     ],
 )
 def test_a_bad_value_lists_the_good_ones(name, value, expected):

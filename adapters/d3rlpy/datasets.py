@@ -97,7 +97,7 @@ def _parts(dataset: Any) -> list[Any]:
 
 def _is_same_everywhere(job: Job, dataset: Any) -> bool:
     each = list(map(fingerprint, contents(dataset)))
-    return len(set(job.group.gather("compare datasets", (len(each), hash(tuple(each)))).values())) == 1
+    return job.group.agree("compare datasets", (len(each), hash(tuple(each))))
 
 
 def _common_info(job: Job, info: Any) -> Any:
@@ -132,9 +132,7 @@ def _own_part(job: Job, dataset: Any, shared: bool) -> Any:
         require_enough(
             len(spans), len(group.active), "episodes", "pass shard=False to let every rank sample all of them"
         )
-        chosen = partition([span.transitions for span in spans], len(group.active))[
-            group.active.index(group.rank)
-        ]
+        chosen = partition([span.transitions for span in spans], len(group.active))[group.position]
         how = "shards of one dataset"
     else:
         chosen = list(range(len(spans)))

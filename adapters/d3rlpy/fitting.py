@@ -79,7 +79,7 @@ def _bind(
             "trains nothing. Lower n_steps_per_epoch."
         )
     batch_size = job.budget.batch(algo.batch_size)
-    job.provenance.add_data(datasets.contents, given["dataset"])
+    job.reports.provenance.add_data(datasets.contents, given["dataset"])
     if job.together:
         whole = given["dataset"]
         given["dataset"] = datasets.prepare(job, algo, whole, batch_size, _edits(given, in_fit))

@@ -64,7 +64,7 @@ def _sample(original: Callable[..., Any], buffer: Any, size: int, *args: Any, **
     job = jobs.require()
     job.budget.whole_batch(size, "DI-engine")
     batch = original(buffer, size, *args, **kwargs)
-    if any(world.group().gather("fill the buffers", batch is None).values()):
+    if world.group().any("fill the buffers", batch is None):
         return None
     job.samples += size
     return batch

@@ -1,7 +1,6 @@
 """A `Trainer`'s loaders are dealt out among the ranks, which all take as many batches."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -21,10 +20,8 @@ def install(patches: Patches, pl: ModuleType) -> None:
 
 def _prepare_apart(original: Callable[..., None], connector: Any) -> None:
     """One rank per host runs `prepare_data`. A random split in `setup` must still come out the same on all."""
-    job = jobs.require()
-    with job.seeds.unobserved() if job.seeds and job.together else nullcontext():  # noqa: SIM117
-        with world.alone(), job.suspended():
-            original(connector)
+    with jobs.drawing_alike_after(), jobs.alone():
+        original(connector)
 
 
 def _divide(original: Callable[..., Any], connector: Any, loader: Any, shuffle: bool, mode: Any) -> Any:

@@ -108,7 +108,7 @@ def _after_validation(original: Callable[..., Any], loop: Any) -> Any:
 
 
 def _agree_on_stopping(trainer: Any) -> None:
-    trainer.should_stop = any(world.group().gather("ask whether to stop", bool(trainer.should_stop)).values())
+    trainer.should_stop = world.group().any("ask whether to stop", trainer.should_stop)
 
 
 def _dump(trainer: Any, weights_only: bool = False) -> bytes:

@@ -64,7 +64,7 @@ def _require_supported(algorithm: Any, config: Any) -> None:
 
 def _end_iteration_together(original: Callable[..., bool], context: Any, results: Any) -> bool:
     """An iteration lasts for a least time, or a least number of steps."""
-    return all(world.group().gather("end the iteration", original(context, results)).values())
+    return world.group().all("end the iteration", original(context, results))
 
 
 def _warm_up_together(original: Callable[..., None], algorithm: Any) -> None:

@@ -11,6 +11,7 @@ import ray
 from ray._private import ray_constants, services
 
 import hvdrl
+from hvdrl.plugins import environment
 from hvdrl.plugins.patches import Patches
 
 
@@ -33,12 +34,9 @@ def _init(original: Callable[..., Any], address: str | None = None, **kwargs: An
 
 def _start_api_server(patches: Patches, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """That process asks the clouds' metadata services, reports or not, unless its home holds this file."""
-    home, scope = tempfile.TemporaryDirectory(prefix="hvdrl-ray-"), Patches()
+    home = tempfile.TemporaryDirectory(prefix="hvdrl-ray-")
     patches.on_undo(home.cleanup)
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
     Path(home.name, ".ray").symlink_to(Path.home() / ".ray")  # Ray's access token.
-    scope.set_variables({"PYTHONUSERBASE": site.getuserbase(), "HOME": home.name})
-    try:
+    with environment.variables({"PYTHONUSERBASE": site.getuserbase(), "HOME": home.name}):
         return original(*args, **kwargs)
-    finally:
-        scope.undo()

@@ -122,4 +122,4 @@ def _collect_until_all_are_done(original: Callable[..., bool], train_freq: Any, 
     more = original(train_freq, *a, **k)
     if train_freq.unit.value == "step":
         return more
-    return any(world.group().gather("finish an episode", more).values())
+    return world.group().any("finish an episode", more)

@@ -97,7 +97,7 @@ class _AnyAbove:
         self._limit = limit
 
     def __lt__(self, kl: Any) -> bool:
-        return any(world.group().gather("test the KL limit", bool(kl > self._limit)).values())
+        return world.group().any("test the KL limit", kl > self._limit)
 
 
 def _with_children(callback: Any) -> Iterator[Any]:

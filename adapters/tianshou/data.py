@@ -28,7 +28,7 @@ def own_episodes(buffer: Any) -> Any:
     """A view of an offline buffer that samples this rank's episodes only."""
     job = jobs.require()
     group = job.group
-    same = len(set(group.gather("compare datasets", fingerprint((buffer.obs, buffer.act))).values())) == 1
+    same = group.agree("compare datasets", fingerprint((buffer.obs, buffer.act)))
     plain = type(buffer) in (ReplayBuffer, VectorReplayBuffer) and buffer.stack_num == 1
     if not (same and plain and job.options.shard):
         job.note("shards", "each rank samples all of its buffer" if same else "the ranks' buffers differ")
@@ -37,7 +37,7 @@ def own_episodes(buffer: Any) -> Any:
     episodes = np.split(indices, np.flatnonzero(buffer.next(indices) == indices)[:-1] + 1)
     require_enough(len(episodes), len(group.active), "episodes", "pass shard=False")
     parts = partition(list(map(len, episodes)), len(group.active))
-    own = np.concatenate([episodes[number] for number in parts[group.active.index(group.rank)]])
+    own = np.concatenate([episodes[number] for number in parts[group.position]])
     job.note("shards", " + ".join(str(len(part)) for part in parts) + " episodes")
     view = object.__new__(type(buffer))
     vars(view).update(vars(buffer), sample_indices=lambda size: np.random.choice(own, size) if size else own)

@@ -157,4 +157,4 @@ def _pool(stats: Any) -> None:
 
 
 def _stop_together(original: Callable[..., bool], trainer: Any, **kwargs: Any) -> bool:
-    return any(world.group().gather("ask stop_fn", bool(original(trainer, **kwargs))).values())
+    return world.group().any("ask stop_fn", original(trainer, **kwargs))

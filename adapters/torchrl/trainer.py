@@ -78,7 +78,7 @@ def _agree_on_frames(original: Callable[..., None], trainer: Any, batch: Any) ->
 
 def _agree_on_stop(original: Callable[..., None], trainer: Any, batch: Any) -> None:
     original(trainer, batch)
-    trainer._stop_training = any(world.group().gather("ask whether to stop", trainer._stop_training).values())
+    trainer._stop_training = world.group().any("ask whether to stop", trainer._stop_training)
 
 
 def _next_batch(original: Callable[..., Any], trainer: Any, batch: Any) -> Any:
@@ -87,7 +87,7 @@ def _next_batch(original: Callable[..., Any], trainer: Any, batch: Any) -> Any:
         sampled = original(trainer, batch)
     except StopIteration:
         sampled = None
-    return sampled if all(world.group().gather("sample a batch", sampled is not None).values()) else None
+    return sampled if world.group().all("sample a batch", sampled is not None) else None
 
 
 def _update_from_all(original: Callable[..., None], normaliser: Any, batch: Any) -> None:

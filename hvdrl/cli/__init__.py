@@ -9,6 +9,7 @@ from hvdrl.cli.doctor import doctor
 from hvdrl.cli.install_horovod import install_horovod
 from hvdrl.cli.run import run
 from hvdrl.cli.ui import ui
+from hvdrl.errors import HvdrlError
 from hvdrl.launch import script
 
 
@@ -24,6 +25,8 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
+    except HvdrlError as error:
+        sys.exit(f"Error: {error}")
     except click.Abort:
         sys.exit(130)
     # Outside click, which would take the script's EOFError or Ctrl-C for its own.

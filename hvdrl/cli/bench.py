@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from hvdrl.errors import HvdrlError
+from hvdrl.install.target import require_horovod
 
 # Each benchmark's function in `hvdrl.benchmarks`, and the libraries that it needs besides Horovod.
 _BENCHMARKS = {
@@ -35,8 +35,7 @@ _BENCHMARKS = {
 def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -> None:
     """Measure hvdrl on this machine's CPUs. Without names: beside DDP, Horovod and plain processes."""
     names = names or (("d3rlpy", "actor-critic") if find_spec("d3rlpy") else ("actor-critic",))
-    if find_spec("horovod") is None:
-        raise click.ClickException("Horovod is not installed. Run `hvdrl install-horovod`.")
+    require_horovod()
     needed = {library for name in names for library in _BENCHMARKS[name][1]} | (
         {"matplotlib"} if plots else set()
     )
@@ -49,7 +48,4 @@ def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -
     for name in names:
         module, _, function = _BENCHMARKS[name][0].partition(".")
         click.echo(f"Running the {name} benchmark. Keep the machine otherwise idle.", err=True)
-        try:
-            getattr(importlib.import_module(f"hvdrl.benchmarks.{module}"), function)(ranks, rounds, plots)
-        except HvdrlError as error:
-            raise click.ClickException(str(error)) from error
+        getattr(importlib.import_module(f"hvdrl.benchmarks.{module}"), function)(ranks, rounds, plots)

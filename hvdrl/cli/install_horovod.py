@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from hvdrl.errors import SetupError
 from hvdrl.install import target, wheel
 
 
@@ -27,9 +26,6 @@ def install_horovod(
     cache_dir: Path, force: bool, sdist: Path | None, without_mpi: bool, without_nccl: bool
 ) -> None:
     """Build Horovod for the installed torch, and install it."""
-    try:
-        wheel.install(
-            target.current_target(not without_mpi, not without_nccl), cache_dir, force, sdist, click.echo
-        )
-    except SetupError as error:
-        raise click.ClickException(str(error)) from error
+    wheel.install(
+        target.current_target(not without_mpi, not without_nccl), cache_dir, force, sdist, click.echo
+    )

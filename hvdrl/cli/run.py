@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from hvdrl.comm.placement import placement
-from hvdrl.errors import SetupError
 from hvdrl.launch import script as scripts
 from hvdrl.launch.hosts import Hosts
 from hvdrl.launch.supervisor import supervise
@@ -70,7 +69,7 @@ def run(
     try:
         Options.from_environment()
         options = parse_arguments({name: value for name, value in flags.items() if value is not None})
-        slots = sum(hosts.slots().values())
+        slots = sum(hosts.slots.values())
         if place.launcher == "none":
             ranks = ranks or slots or hosts.min_np or _gpu_count() or 1
             launcher_arguments = hosts.arguments(ranks)
@@ -89,10 +88,7 @@ def run(
         if not getattr(sys.flags, "safe_path", False):
             del sys.path[0]  # That of the `hvdrl` command. The script's takes its place.
         return target
-    try:
-        sys.exit(supervise(target, launcher_arguments, grace, max_restarts))
-    except SetupError as error:
-        raise click.ClickException(str(error)) from error
+    sys.exit(supervise(target, launcher_arguments, grace, max_restarts))
 
 
 def _gpu_count() -> int:

@@ -17,12 +17,11 @@ from hvdrl.report import store
 from hvdrl.report.credentials import without_credentials
 
 _HOST = "127.0.0.1"
-_RUNS = (
-    "/#/experiments/0/runs?workflowType=machine_learning"  # MLflow would open its view for language models.
-)
+# MLflow would open its view for language models.
+_RUNS = "/#/experiments/0/runs?workflowType=machine_learning"
 _SERVER = ["--host", _HOST, "--workers", "1", "--uvicorn-opts", "--no-access-log"]
 # MLflow's job runner starts several more processes, and serves nothing that training runs use.
-_QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+_QUIET = store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """The ranks that act together, and the group of one that stands in when there are no others."""
 
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,6 +26,21 @@ class Group:
     def leads(self) -> bool:
         """Whether this rank is the source of broadcasts: rank 0, or the lowest that has not finished."""
         return self.rank == self.active[0]
+
+    @property
+    def position(self) -> int:
+        """This rank's place among the active ones."""
+        return self.active.index(self.rank)
+
+    def any(self, what: str, flag: object) -> bool:
+        return True in self.gather(what, bool(flag)).values()
+
+    def all(self, what: str, flag: object) -> bool:
+        return not self.any(what, not flag)
+
+    def agree(self, what: str, value: Hashable) -> bool:
+        """Whether every rank has this value."""
+        return len(set(self.gather(what, value).values())) == 1
 
     def gather(self, what: str, value: T, everyone: bool = False) -> dict[int, T]:
         """Each rank's value, by rank."""

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -11,31 +10,30 @@ import torch
 
 from hvdrl.comm.placement import Placement
 from hvdrl.errors import SetupError
-from hvdrl.install.target import built_for_torch
-
-_INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
+from hvdrl.install.target import INSTALL, built_for_torch
+from hvdrl.plugins import environment
 
 
 def import_horovod() -> ModuleType:
     if (built_for := built_for_torch()) not in (None, torch.__version__):
         raise SetupError(
-            f"Horovod was built for torch {built_for}, and this is {torch.__version__}. {_INSTALL}"
+            f"Horovod was built for torch {built_for}, and this is {torch.__version__}. {INSTALL}"
         )
     try:
         import horovod.torch as hvd
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith("horovod")
         cause = "is not installed" if missing else f"does not load with torch {torch.__version__} ({error})"
-        raise SetupError(f"Horovod {cause}. {_INSTALL}") from None
+        raise SetupError(f"Horovod {cause}. {INSTALL}") from None
     if not hasattr(hvd, "init"):
-        raise SetupError(f"Horovod was built without PyTorch support. {_INSTALL}")
+        raise SetupError(f"Horovod was built without PyTorch support. {INSTALL}")
     return hvd
 
 
 def start_horovod(hvd: ModuleType) -> None:
     # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
     defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
-    with _environment_defaults(defaults):
+    with environment.defaults(defaults):
         hvd.init()
 
 
@@ -61,17 +59,6 @@ def _import_mpi4py(variables: dict[str, str]) -> ModuleType:
     loaded = re.search(
         r"/.*/libmpi\.so[.\d]*$", Path("/proc/self/maps").read_text(errors="replace"), re.MULTILINE
     )
-    with _environment_defaults(variables | ({"MPI4PY_LIBMPI": loaded[0]} if loaded else {})):
+    with environment.defaults(variables | ({"MPI4PY_LIBMPI": loaded[0]} if loaded else {})):
         from mpi4py import MPI
     return MPI
-
-
-@contextmanager
-def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]

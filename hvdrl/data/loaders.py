@@ -119,7 +119,7 @@ class Loaders:
             f"a DataLoader's {len(order)} {'samples' if plain else 'batches'}, dealt to {ranks} ranks",
         )
         steps = self._host.steps
-        own = dealt[group.active.index(group.rank)]
+        own = dealt[group.position]
         yield from self._counted(known, own)
         # Workers read ahead, so a short pass can end here before the script has seen its first batch.
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
@@ -154,7 +154,7 @@ class Loaders:
         if known.shared:
             subset = getattr(loader.sampler, "indices", None)
             own = len(loader.sampler), fingerprint(loader.dataset), fingerprint(subset)  # type: ignore[arg-type]
-            known.shared = len(set(self._group.gather("shard a DataLoader", own).values())) == 1
+            known.shared = self._group.agree("shard a DataLoader", own)
             if not known.shared:
                 self._host.note(
                     "shards", "a DataLoader's dataset differs between ranks, so each uses all of its own"

@@ -19,6 +19,7 @@ from hvdrl.launch.supervisor import python_command
 from hvdrl.options import PREFIX, Options
 from hvdrl.report import store
 from hvdrl.report.credentials import without_credentials
+from hvdrl.versions import fits, installed
 
 _PROBES = "hvdrl.doctor.probes"
 _SECONDS = 120
@@ -82,24 +83,13 @@ def _ask(
     )
 
 
-def _version(package: str) -> str | None:
-    with suppress(metadata.PackageNotFoundError):
-        return metadata.version(package)
-    return None
-
-
-def _fits(requirement: Requirement) -> bool:
-    found = _version(requirement.name)
-    return found is not None and requirement.specifier.contains(found, prereleases=True)
-
-
 def _versions() -> Finding:
     needed = [found for found in map(Requirement, metadata.requires("hvdrl") or []) if not found.marker]
     packages = [
-        f"{name} {_version(name) or 'missing'}" for name in ("hvdrl", "torch", "numpy", "mlflow", "mpi4py")
+        f"{name} {installed(name) or 'missing'}" for name in ("hvdrl", "torch", "numpy", "mlflow", "mpi4py")
     ]
     detail = ", ".join([f"Python {platform.python_version()}", *packages, f"on {platform.platform()}"])
-    if unmet := [f"'{requirement}'" for requirement in needed if not _fits(requirement)]:
+    if unmet := [f"'{requirement}'" for requirement in needed if not fits(requirement)]:
         return Finding("versions", "failed", detail, f"pip install {' '.join(unmet)}")
     return Finding("versions", "ok", detail)
 
@@ -118,9 +108,9 @@ def _horovod() -> tuple[Finding, list[str]]:
         backends = _ask("horovod")
     except _NoAnswerError as error:
         return Finding(
-            "Horovod", "failed", str(error), _REBUILD if _version("horovod") else "hvdrl install-horovod"
+            "Horovod", "failed", str(error), _REBUILD if installed("horovod") else "hvdrl install-horovod"
         ), []
-    detail = f"{_version('horovod')} for torch {target.built_for_torch()}, with {', '.join(backends)}"
+    detail = f"{installed('horovod')} for torch {target.built_for_torch()}, with {', '.join(backends)}"
     return Finding("Horovod", "ok", detail), backends
 
 
@@ -184,14 +174,14 @@ def _shared_memory() -> Finding:
 
 def _adapters() -> Iterator[Finding]:
     try:
-        supported = [Requirement(text) for _, text in _ask("adapters") if text]
+        supported = [Requirement(text) for text in _ask("adapters") if text]
     except _NoAnswerError as error:
         yield Finding("adapters", "failed", f"one does not load: {error}", "Install its package again.")
         return
-    fitting = [f"{found.name} {_version(found.name)}" for found in supported if _fits(found)]
+    fitting = [f"{found.name} {installed(found.name)}" for found in supported if fits(found)]
     yield Finding("adapters", "ok", ", ".join(fitting) or "none of their libraries is installed")
     for found in supported:
-        if (version := _version(found.name)) and not _fits(found):
+        if (version := installed(found.name)) and not fits(found):
             detail = f"a job that imports {found.name} {version} is refused"
             yield Finding("adapters", "warning", detail, f"pip install '{found}'")
 
@@ -214,19 +204,7 @@ def _tracking() -> Finding:
 
 
 def _two_ranks() -> Finding:
-    flags = (
-        "run",
-        "-np",
-        "2",
-        "--no-tracking",
-        "--share-gpus",
-        "--timeout",
-        "60",
-        "--grace",
-        "0",
-        "-m",
-        _PROBES,
-    )
+    flags = f"run -np 2 --no-tracking --share-gpus --timeout 60 --grace 0 -m {_PROBES}".split()
     fix = f"Try `hvdrl run --gloo`, which needs no MPI. If that fails too, run {_REBUILD}."
     try:
         with tempfile.TemporaryDirectory() as folder:

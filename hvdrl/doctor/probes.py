@@ -26,13 +26,13 @@ def mpi4py() -> str:
     return mpi_library()
 
 
-def adapters() -> list[list[str]]:
+def adapters() -> list[str]:
     """Each one's supported versions."""
     from importlib import metadata
 
     from hvdrl.plugins.registry import GROUP
 
-    return sorted([entry.name, entry.load().requires] for entry in metadata.entry_points(group=GROUP))
+    return sorted(entry.load().requires for entry in metadata.entry_points(group=GROUP))
 
 
 def store() -> bool:

@@ -9,10 +9,10 @@ import subprocess
 import sysconfig
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+from hvdrl import versions
 from hvdrl.errors import SetupError
 from hvdrl.install import nccl
 
@@ -20,6 +20,7 @@ from hvdrl.install import nccl
 RECIPE = 1
 NO_MPI = "nompi"
 
+INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
 SYSTEM_PACKAGES = "sudo apt-get install -y g++ make libopenmpi-dev openmpi-bin"
 CONDA_PACKAGES = "conda install -c conda-forge cxx-compiler make openmpi"
 
@@ -68,22 +69,18 @@ def mpi_version() -> str | None:
     return None
 
 
+def require_horovod() -> None:
+    if find_spec("horovod") is None:
+        raise SetupError(f"Horovod is not installed. {INSTALL}")
+
+
 def built_for_torch() -> str | None:
-    """The version that the installed Horovod was compiled against, if it says."""
-    return _build_record().get("torch")
-
-
-def built_with_mpi() -> bool:
-    return _build_record().get("mpi") != NO_MPI
-
-
-def _build_record() -> dict[str, str]:
     """Read without importing Horovod, which crashes the process under some other torch builds."""
     with suppress(AttributeError, TypeError, OSError, ValueError):
         folder = Path(find_spec("horovod").origin).parent  # type: ignore[arg-type, union-attr]
-        record = json.loads((folder / "metadata.json").read_text())
-        return {
-            "torch": record.get("pytorch"),
-            "mpi": NO_MPI if NO_MPI in metadata.version("horovod") else "",
-        }
-    return {}
+        return json.loads((folder / "metadata.json").read_text()).get("pytorch")
+    return None
+
+
+def built_with_mpi() -> bool:
+    return NO_MPI not in (versions.installed("horovod") or "")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 _NAME = r"\w[\w.-]*"
@@ -25,8 +26,9 @@ class Hosts:
     def elastic(self) -> bool:
         return bool(self.min_np or self.max_np or self.host_discovery_script)
 
+    @cached_property
     def slots(self) -> dict[str, int]:
-        """By host. A host file has a `name slots=N` on each line."""
+        """By host. A host file has a `name slots=N` on each line, and may be a pipe, which can be read once."""
         if sum(map(bool, (self.hosts, self.hostfile, self.host_discovery_script))) > 1:
             raise ValueError("Give only one of -H, --hostfile and --host-discovery-script.")
         entries = self.hostfile.read_text().splitlines() if self.hostfile else (self.hosts or "").split(",")
@@ -44,7 +46,7 @@ class Hosts:
         return slots
 
     def arguments(self, ranks: int) -> list[str]:
-        slots, words = self.slots(), ["-np", str(ranks), *["--gloo"] * self.gloo]
+        slots, words = self.slots, ["-np", str(ranks), *["--gloo"] * self.gloo]
         if slots:
             if ranks > sum(slots.values()):
                 raise ValueError(f"-np {ranks} is more than the hosts' {sum(slots.values())} slots.")

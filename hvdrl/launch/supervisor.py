@@ -7,13 +7,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 
 import psutil
 
 from hvdrl.comm import exits
 from hvdrl.comm.children import adopt_orphans
-from hvdrl.errors import SetupError
+from hvdrl.install.target import require_horovod
 from hvdrl.launch.script import Script
 from hvdrl.report.run import WRITER
 
@@ -27,12 +26,9 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; del sys.path[0]; from {module} import main; sys.exit(main())"]
 
 
-def supervise(script: Script, launcher_arguments: list[str], grace: float = 60, max_restarts: int = 0) -> int:
+def supervise(script: Script, launcher_arguments: list[str], grace: float, max_restarts: int) -> int:
     """Returns the job's exit code."""
-    if find_spec("horovod") is None:
-        raise SetupError(
-            "Horovod is not installed. Run `hvdrl install-horovod`, which builds it for your torch."
-        )
+    require_horovod()
     rank_command = [*python_command("hvdrl.launch.script"), script.encode()]
     adopt_orphans()
     received: list[int] = []

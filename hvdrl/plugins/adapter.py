@@ -1,11 +1,11 @@
 """The base class of adapters."""
 
-from importlib import metadata
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from packaging.requirements import Requirement
 
+from hvdrl import versions
 from hvdrl.errors import SetupError
 from hvdrl.plugins.patches import Patches
 
@@ -42,8 +42,8 @@ class Adapter:
         if not self.requires:
             return
         requirement = Requirement(self.requires)
-        found = getattr(library, "__version__", None) or metadata.version(requirement.name)
-        if not requirement.specifier.contains(found, prereleases=True):
+        found = getattr(library, "__version__", None) or versions.installed(requirement.name)
+        if not versions.fits(requirement, found):
             raise SetupError(
                 f"hvdrl supports {self.requires}, and {requirement.name} {found} is installed. "
                 f"Run: pip install '{self.requires}'"

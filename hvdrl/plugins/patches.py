@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from hvdrl.errors import SetupError
+from hvdrl.plugins import environment
 from hvdrl.plugins.imports import Callback, ImportWatch
 
 Wrapper = Callable[..., Any]
@@ -65,13 +65,7 @@ class Patches:
 
     def set_variables(self, variables: Mapping[str, str]) -> None:
         """In the environment."""
-        for name, value in variables.items():
-            before = os.environ.get(name)
-            os.environ[name] = value
-            if before is None:
-                self.on_undo(functools.partial(os.environ.pop, name, None))
-            else:
-                self.on_undo(functools.partial(os.environ.update, {name: before}))
+        self._undo.enter_context(environment.variables(variables))
 
     def when_imported(self, name: str, callback: Callback) -> None:
         """Call back with the module: now if it is loaded, or else once something imports it."""

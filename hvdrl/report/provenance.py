@@ -4,9 +4,7 @@ import platform
 import random
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from importlib import metadata
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +15,7 @@ from torch.utils.data import DataLoader
 from hvdrl.fingerprint import fingerprint
 from hvdrl.plugins.patches import Patches
 from hvdrl.report.run import Run
+from hvdrl.versions import installed
 
 _MOST_DATASETS = 8
 
@@ -70,7 +69,4 @@ class Provenance:
 def _versions() -> dict[str, str]:
     """The run's `packages.txt` has all the others."""
     found = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-    for name in ("hvdrl", "horovod"):
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    return found | {name: version for name in ("hvdrl", "horovod") if (version := installed(name))}

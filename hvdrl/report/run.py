@@ -40,6 +40,13 @@ class Destination(NamedTuple):
 class Run:
     """The run of a rank that records nothing."""
 
+    @property
+    def opened(self) -> bool:
+        return False
+
+    def cancel(self) -> None:
+        """Record nothing after all. Only for a run that has not opened."""
+
     def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
         """Numbers become metrics, and text becomes params. Without a step, each name counts its own."""
 
@@ -66,7 +73,7 @@ class SpooledRun(Run):
         self.name = f"{Path(sys.argv[0] or 'python').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         self._job_params = params
         self._folder = os.getcwd()
-        self._checkout = checkout.tags(sys.argv[0])
+        self._checkout = checkout.tags(sys.argv[0])  # Now: the user may edit or commit while data loads.
         self._began = _now()
         self._spool: Spool | None = None
         self._writer: subprocess.Popen[bytes] | None = None
@@ -76,13 +83,16 @@ class SpooledRun(Run):
         self._params: dict[str, str] = {}
         self._warned: set[str] = set()
         self._lock = threading.RLock()
-        self._ended = False
+        self._ended = self._cancelled = False
         self._key = ""
         self._spools: Path | None = None
 
     @property
     def opened(self) -> bool:
         return self._spool is not None
+
+    def cancel(self) -> None:
+        self._cancelled = self._ended = True
 
     def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
         for name, value in flatten(values, "/"):
@@ -119,6 +129,8 @@ class SpooledRun(Run):
             self._aim(self._spool)
 
     def describe(self) -> str:
+        if self._cancelled:
+            return super().describe()
         self._open()
         assert self._target is not None
         uri = f"{self._folder}/mlflow.db" if self._target.uri == DEFAULT_URI else self._target.uri
@@ -126,9 +138,11 @@ class SpooledRun(Run):
 
     def follow(self) -> None:
         """The script has opened a run of its own, which is the job's run from now on."""
+        if self._ended:
+            return
         if self._spool is None:
             self._open()
-        elif not self._ended:
+        else:
             self._aim(self._spool)
 
     def wait_for_store(self) -> None:
@@ -139,6 +153,8 @@ class SpooledRun(Run):
                 time.sleep(0.05)
 
     def end(self, status: str, reason: str = "", seconds: float | None = None) -> None:
+        if self._cancelled:
+            return
         with self._lock:
             first = not self._ended
             self._append("end", status=status, reason=without_credentials(reason), time=_now())

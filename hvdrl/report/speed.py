@@ -32,12 +32,13 @@ class Speed:
 
     def report(self, step: int, samples: int) -> None:
         """A collective. The figures cover the time since the last report."""
-        if not any(self._group.gather("report the speed", step != self._step).values()):
+        if not self._group.any("report the speed", step != self._step):
             return
         now = self._totals(samples)
         own = Totals(*(a - b for a, b in zip(now, self._last, strict=True)))  # type: ignore[arg-type]
         self._last, self._step = now, step
-        ranks = self._group.gather("report the speed", own)
+        reports = self._group.gather("report the speed", (own, _load(own)))
+        ranks = {rank: totals for rank, (totals, _) in reports.items()}
         new = sum(totals.samples for totals in ranks.values())
         self.samples_seen += new
         seconds = sum(totals.clock for totals in ranks.values())
@@ -49,10 +50,8 @@ class Speed:
         }
         if new:
             figures |= {"samples_seen": self.samples_seen, "samples_per_second": new / own.clock}
-        loads = self._group.gather("report the speed", _load(own))
-        self._run.metrics(
-            {"hvdrl": figures, "system": {f"rank{rank}": load for rank, load in loads.items()}}, step
-        )
+        loads = {f"rank{rank}": load for rank, (_, load) in reports.items()}
+        self._run.metrics({"hvdrl": figures, "system": loads}, step)
 
     def _totals(self, samples: int) -> Totals:
         group = self._group

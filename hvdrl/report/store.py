@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 DEFAULT_URI = "sqlite:///mlflow.db"
+NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def default_uri() -> str:
@@ -20,12 +21,9 @@ def sqlite_file(uri: str) -> Path | None:
 
 def limit_requests() -> None:
     """For a process of hvdrl's own. MLflow would wait minutes for a dead server."""
-    for name, value in [
-        ("HTTP_REQUEST_MAX_RETRIES", "1"),
-        ("HTTP_REQUEST_TIMEOUT", "20"),
-        ("DISABLE_TELEMETRY", "true"),
-    ]:
-        os.environ.setdefault(f"MLFLOW_{name}", value)
+    limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+    for name, value in (limits | NO_TELEMETRY).items():
+        os.environ.setdefault(name, value)
 
 
 def open_store(uri: str) -> None:

@@ -139,7 +139,8 @@ class SavedLoop(Loop):
             "states": self._own_states(self._things),
             "buffers": self._own_states(self._buffers) if job.options.checkpoint_buffers else {},
         }
-        files = {_SHARED: encoding.dumps(shared)} | {name: write() for name, write in self.writers.items()}
+        files = {_SHARED: encoding.dumps(shared)} if self._store.keeps else {}
+        files |= {name: write() for name, write in self.writers.items()}
         self._store.save(self._number, step, files, encoding.dumps(own), job.options.keep_last or _KEEP)
         self._saved_step = step
         self._schedule.saved(step)
@@ -166,7 +167,7 @@ class SavedLoop(Loop):
             job.engine.replicas.rebase_normalisers(self._things)
         resized = f", which {loaded.ranks} rank(s) wrote" * (loaded.ranks != job.group.size)
         empty = "; replay buffers start empty" * bool(self._buffers and not own["buffers"])
-        job.announce_now("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
+        job.reports.summary.say("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
         return bool(own["buffers"])
 
     def _require_same_job(self, path: str) -> None:
@@ -198,6 +199,6 @@ def _counters(job: "Job") -> dict[str, Attributes]:
         "job": Attributes(job, ["steps"]),
         **({"engine": Attributes(job.engine, ["built_at"])} if job.engine else {}),
         "episodes": Attributes(job.episodes, ["total_steps", "total_episodes"]),
-        "speed": Attributes(job.speed, ["samples_seen"]),
+        "speed": Attributes(job.reports.speed, ["samples_seen"]),
         "run": Attributes(job.run, ["next_steps"]),
     }

@@ -41,7 +41,8 @@ class Store:
         self.path = path
         self._group = group
         self._folder = Folder(path)
-        self._keeps = False
+        self.keeps = False
+        """Whether this rank writes its file system's copy."""
         self._on_each("be used", self._acquire_first)
         self._on_each("be used", self._acquire_rest)
 
@@ -58,35 +59,34 @@ class Store:
         if fits or not used:
             text = json.dumps({"key": key, "command": command()})
             self._on_each(
-                "be written", lambda: write_atomically(self._job_file, text) if self._keeps else None
+                "be written", lambda: write_atomically(self._job_file, text) if self.keeps else None
             )
         return key
 
-    def save(self, loop: int, step: int, files: Mapping[str, bytes], own: bytes, keep: int) -> Path:
-        """`files` are the same on all ranks, so they need not be sent."""
+    def save(self, loop: int, step: int, files: Mapping[str, bytes], own: bytes, keep: int) -> None:
+        """`files` are the same on all ranks, so they are not sent. Only a rank that `keeps` needs them."""
         group, draft = self._group, self._folder.begin(loop, step)
-        for name, data in files.items() if self._keeps else ():
+        for name, data in files.items() if self.keeps else ():
             draft.append(name, data)
         size = max(_ROUND_BYTES // group.size, 1 << 16)
         for start in range(0, max(group.gather("save a checkpoint", len(own), True).values()), size):
             for rank, part in group.gather("save a checkpoint", own[start : start + size], True).items():
-                if self._keeps:
+                if self.keeps:
                     draft.append(_own_name(rank), part)
 
         def commit() -> None:
-            if self._keeps:
+            if self.keeps:
                 draft.commit()
                 if draft.error:
                     raise draft.error
                 self._folder.prune(loop, keep)
 
         self._on_each(f"take the checkpoint of step {step}", commit)
-        return draft.path
 
     def load(self, loop: int) -> Loaded | None:
         """The newest whole checkpoint that any host has."""
         group = self._group
-        entries = self._on_each("be read", lambda: self._folder.newest(loop) if self._keeps else None)
+        entries = self._on_each("be read", lambda: self._folder.newest(loop) if self.keeps else None)
         server = max(range(group.size), key=lambda rank: found.step if (found := entries[rank]) else -1)
         if (entry := entries[server]) is None:
             return None
@@ -110,25 +110,25 @@ class Store:
 
     def _read_job(self) -> tuple[dict[str, str] | None, bool]:
         try:
-            job = json.loads(self._job_file.read_text()) if self._keeps else None
+            job = json.loads(self._job_file.read_text()) if self.keeps else None
         except (FileNotFoundError, ValueError):
             job = None
-        return job, self._keeps and self._folder.has_checkpoints()
+        return job, self.keeps and self._folder.has_checkpoints()
 
     def _acquire_first(self) -> None:
         deadline = time.monotonic() + _LOCK_SECONDS
-        while self._group.rank == 0 and not self._keeps:
+        while self._group.rank == 0 and not self.keeps:
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"Another job is running with its checkpoints in {self.path}. "
                     "Give this one its own checkpoint_dir."
                 )
-            self._keeps = self._folder.acquire()
-            time.sleep(0 if self._keeps else 0.1)
+            self.keeps = self._folder.acquire()
+            time.sleep(0 if self.keeps else 0.1)
 
     def _acquire_rest(self) -> None:
         """A rank that gets the lock too sees another file system than rank 0 does."""
-        self._keeps = self._keeps or self._folder.acquire()
+        self.keeps = self.keeps or self._folder.acquire()
 
     def _on_each(self, action: str, work: Callable[[], T]) -> list[T]:
         """Each rank's result. One rank's trouble with its disk is raised on all."""

@@ -53,12 +53,29 @@ def test_a_module_under_horovodrun(launch, folder):
         (["python", "train.py"], "Leave out `python`"),
         (["--batch", "half", "train.py"], "Use 'per_rank' or 'split'"),
         (["-np", "0", "train.py"], "0 is not in the range"),
+        (["--chekc-every", "5", "train.py"], "--check-every"),
     ],
 )
 def test_a_bad_command_line(launch, folder, words, text):
     write_script(folder, "")
     ended = launch(*HVDRL, "run", *words)
     assert (ended.code, text in ended.err, "Traceback" in ended.err) == (2, True, False), ended
+
+
+def test_the_scripts_own_argument_turns_tracking_off(launch, folder):
+    source = """
+    import torch, hvdrl
+
+    @hvdrl.distribute(tracking=False)
+    def main():
+        torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+        hvdrl.log({"loss": 1})
+
+    main()
+    """
+    ended = launch(*hvdrl_run(1), write_script(folder, source), tracking=True)
+    assert (ended.code, "MLflow      off" in ended.err) == (0, True), ended
+    assert [path.name for path in folder.iterdir()] == ["train.py"]
 
 
 def test_missing_horovod_names_the_command(launch, folder):
@@ -69,7 +86,7 @@ def test_missing_horovod_names_the_command(launch, folder):
     assert "Horovod is not installed. Run `hvdrl install-horovod`" in ended.err, ended
 
 
-def test_importing_hvdrl_loads_nothing_heavy(launch):
+def test_the_public_names_load_neither_horovod_nor_mlflow(launch):
     heavy = "{'horovod', 'mlflow', 'mpi4py'}"
     ended = launch(
         sys.executable, "-c", f"import sys; from hvdrl import *; print({heavy} & set(sys.modules))"

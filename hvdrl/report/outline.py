@@ -1,0 +1,38 @@
+"""The shape of a launch, in words for the start summary and as params for the run."""
+
+import dataclasses
+import shlex
+import sys
+from collections import Counter
+from typing import Any
+
+import torch
+
+from hvdrl.comm import devices
+from hvdrl.comm.world import World
+from hvdrl.options import Options
+
+
+def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[str, str]:
+    if world is None:
+        return {"ranks": "1 (plain PyTorch)"}
+    seats, hosts = world.seats, _hosts(world)
+    where = f"{len({seat.gpu for seat in seats})} GPUs" if seats[0].gpu else "CPUs"
+    kinds = Counter(type(optimizer).__name__ for optimizer in optimizers)
+    return {
+        "ranks": f"{len(seats)} on {hosts} host{'s' * (hosts > 1)}",
+        "devices": f"{where}, {torch.get_num_threads()} torch thread(s) per rank",
+        "transport": world.transport,
+        "optimizers": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+    }
+
+
+def params(world: World | None, options: Options) -> dict[str, Any]:
+    shape: dict[str, Any] = {"size": len(world.seats) if world else 1, "command": shlex.join(sys.argv)}
+    if world:
+        shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.transport}
+    return {"hvdrl": dataclasses.asdict(options) | shape}
+
+
+def _hosts(world: World) -> int:
+    return len({seat.host for seat in world.seats})

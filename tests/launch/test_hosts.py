@@ -1,0 +1,46 @@
+"""Hosts as people write them become arguments that Horovod's shell commands can hold."""
+
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hvdrl.launch.hosts import Hosts
+
+
+def test_a_host_file_that_is_a_pipe():
+    read, write = os.pipe()
+    os.write(write, b"a slots=2  # ours\n\nb:3\na\n")
+    os.close(write)
+    hosts = Hosts(hostfile=Path(f"/dev/fd/{read}"))
+    assert hosts.slots == {"a": 3, "b": 3}
+    assert hosts.arguments(4) == ["-np", "4", "-H", "a:3,b:3"]
+    os.close(read)
+
+
+def test_the_discovery_scripts_path_is_quoted(folder):
+    script = folder / "it's hosts.sh"
+    script.touch(0o755)
+    words = Hosts(min_np=1, host_discovery_script=script).arguments(2)
+    assert shlex.split(words[words.index("--host-discovery-script") + 1]) == [str(script)]
+
+
+@pytest.mark.parametrize(
+    ("given", "text"),
+    [
+        ({"hosts": "a:2; echo"}, "is not a host"),
+        ({"hosts": "-oOption:2"}, "is not a host"),
+        ({"hosts": "a:0"}, "is not a host"),
+        ({"hosts": ""}, "names no host"),
+        ({"hosts": "a:1"}, "more than the hosts' 1 slots"),
+        ({"hosts": "a:2", "hostfile": Path("hosts")}, "Give only one"),
+        ({"network_interface": "eth0 x"}, "is not a network interface"),
+        ({"hosts": "a:2,b:2", "min_np": 3}, "must lie between"),
+        ({"min_np": 1}, "two or more hosts"),
+        ({"host_discovery_script": Path(__file__)}, "chmod"),
+    ],
+)
+def test_bad_hosts(given, text):
+    with pytest.raises(ValueError, match=text):
+        Hosts(**given).arguments(2)
