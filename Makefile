@@ -4,11 +4,13 @@ override PYTHON := $(shell command -v "$(PYTHON)" || echo "$(PYTHON)")
 VENV ?= .venv
 RANKS ?= 2
 SEED ?= 0
+GPU_HOST ?= .venv-gpu-host
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui test-all
+.PHONY: gpu-kit test-gpu rehearse-gpu-kit
 .PHONY: soak check-packaging check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
@@ -47,6 +49,23 @@ test-hosts test-ui: test-%: setup
 
 test-all: test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui
 
+gpu-kit: setup
+	bash scripts/gather_gpu_kit.sh .gpu-kit
+
+# On the GPU host, with its own Python and no set-up. STEPS chooses among tests, demo, scaling and prefetch.
+test-gpu:
+	ARGS="$(ARGS)" bash scripts/isolate.sh "$(PYTHON)" scripts/run_gpu_kit.py $(STEPS) $(KIT_FLAGS)
+
+# The same on CPUs, on a stand-in for that host. PYTHON must be 3.12.
+rehearse-gpu-kit: $(GPU_HOST)/.ready
+	rm -rf .venv-gpu
+	$(MAKE) test-gpu PYTHON="$(abspath $(GPU_HOST))/bin/python" KIT_FLAGS=--rehearsal
+
+$(GPU_HOST)/.ready: requirements/gpu-host.txt
+	"$(PYTHON)" -m venv --clear $(GPU_HOST)
+	$(GPU_HOST)/bin/pip install -q -r $<
+	touch $@
+
 soak: setup
 	bash scripts/isolate.sh python -m tests.resume.soak --seed $(SEED) $(ARGS)
 
@@ -69,4 +88,4 @@ bench: setup
 	hvdrl bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-cuda .venv-rllib .venv-lightzero build *.egg-info
+	rm -rf $(VENV) .venv-cuda .venv-gpu $(GPU_HOST) .venv-rllib .venv-lightzero build *.egg-info

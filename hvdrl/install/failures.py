@@ -5,7 +5,6 @@ import re
 _CAUSES = {
     r"No space left": "The disk is full. Make room, or point TMPDIR and --cache-dir elsewhere.",
     r"Killed signal|virtual memory exhausted": "The compiler ran out of memory. Set MAKEFLAGS=-j1.",
-    r"No module named pip": "This environment has no pip. Run: python -m ensurepip",
     r"externally-managed|Permission denied": "This Python is not yours to change. Use a virtual environment.",
     r"No matching distribution found for horovod": (
         "pip's index does not offer Horovod's source. Download horovod-0.28.1.tar.gz elsewhere, and give it "

@@ -1,25 +1,22 @@
 """The build variables that give Horovod NCCL, for a CUDA build of torch."""
 
 import os
-import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 from hvdrl.errors import SetupError
+from hvdrl.install import toolkit
 
 
 def build_variables(cuda_version: str, scratch: Path) -> dict[str, str]:
-    home = toolkit()
+    home, problem = toolkit.choose(cuda_version)
     if home is None:
-        raise SetupError(
-            f"torch is built for CUDA {cuda_version}, so NCCL needs that CUDA toolkit, and none was found. "
-            "Install it and set CUDA_HOME. Or add --without-nccl, and gradients go through the host's memory."
-        )
+        raise SetupError(problem)
     variables = {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
         "HOROVOD_NCCL_LINK": "SHARED",
-        "HOROVOD_CUDA_HOME": home,
-        "CUDA_HOME": home,
+        "HOROVOD_CUDA_HOME": str(home),
+        "CUDA_HOME": str(home),
     }
     nccl = _torch_nccl()
     if nccl and "HOROVOD_NCCL_HOME" not in os.environ:
@@ -30,17 +27,6 @@ def build_variables(cuda_version: str, scratch: Path) -> dict[str, str]:
         (links / "lib" / "libnccl.so").symlink_to(nccl / "lib" / "libnccl.so.2")
         variables["HOROVOD_NCCL_HOME"] = str(links)
     return variables
-
-
-def toolkit() -> str | None:
-    named = [os.environ.get("HOROVOD_CUDA_HOME"), os.environ.get("CUDA_HOME")]
-    homes = [Path(name) for name in named if name]
-    if nvcc := shutil.which("nvcc"):
-        homes.append(Path(nvcc).resolve().parents[1])
-    for home in [*homes, Path("/usr/local/cuda")]:
-        if (home / "bin" / "nvcc").exists() and (home / "include" / "cuda_runtime.h").exists():
-            return str(home)
-    return None
 
 
 def _torch_nccl() -> Path | None:

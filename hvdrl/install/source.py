@@ -62,7 +62,12 @@ def patch(source: Path, torch_version: str, cuda: bool) -> None:
         ("horovod/runner/mpi_run.py", f"'-{flag} ", f"'--{flag} ")
         for flag in ("bind-to", "map-by", "rank-by", "mca")
     ]
-    if not cuda:  # Any toolkit on the machine would turn it on.
+    if cuda:
+        # Containers often have only the driver's versioned name.
+        edits.append(("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'))
+        # The nvcc on the PATH may be another toolkit's.
+        edits.append(("cmake/build_utils.py", "['nvcc', cuda_nvcc]", "[cuda_nvcc]"))
+    else:  # Any toolkit on the machine would turn it on.
         edits.append(("cmake/Modules/FindPytorch.cmake", "(CUDA_HOME is not None)", "False"))
     for name, old, new in edits:
         path = source / name

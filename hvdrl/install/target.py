@@ -8,16 +8,16 @@ import shutil
 import subprocess
 import sysconfig
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from hvdrl import versions
 from hvdrl.errors import SetupError
-from hvdrl.install import nccl
+from hvdrl.install import toolkit
 
 # Raise this when a patch or a build variable changes, so that cached wheels are rebuilt.
-RECIPE = 1
+RECIPE = 2
 NO_MPI = "nompi"
 
 INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."
@@ -32,15 +32,17 @@ class Target:
     python: str
     mpi: str
     recipe: int = RECIPE
+    why_no_nccl: str = ""
 
     @property
     def key(self) -> str:
         """Names the cache folder and, as a local version, the wheel."""
-        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:12]
+        ties = [self.torch, self.cuda, self.python, self.mpi, self.recipe]
+        return hashlib.sha256(json.dumps(ties).encode()).hexdigest()[:12]
 
 
 def current_target(with_mpi: bool = True, with_nccl: bool = True) -> Target:
-    """MPI is left out where there is none, and NCCL where there is neither a GPU nor a CUDA toolkit."""
+    """MPI is left out where there is none, and NCCL where no CUDA toolkit fits torch."""
     compiler = (os.environ.get("CXX") or "c++").split()[0]
     missing = [tool for tool in (compiler, "make") if not shutil.which(tool)]
     if missing:
@@ -50,12 +52,14 @@ def current_target(with_mpi: bool = True, with_nccl: bool = True) -> Target:
         )
     import torch
 
-    with_nccl = with_nccl and bool(torch.cuda.device_count() or nccl.toolkit())
+    cuda = torch.version.cuda if with_nccl else None
+    home, problem = toolkit.choose(cuda) if cuda else (None, "")
     return Target(
         torch=str(torch.__version__),
-        cuda=torch.version.cuda if with_nccl else None,
+        cuda=cuda if home else None,
         python=f"{sysconfig.get_config_var('SOABI')} {' '.join(platform.libc_ver())}",
         mpi=(with_mpi and shutil.which("mpicxx") and mpi_version()) or NO_MPI,
+        why_no_nccl=problem,
     )
 
 

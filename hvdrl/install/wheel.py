@@ -3,8 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable
@@ -12,11 +10,9 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from hvdrl.errors import SetupError
-from hvdrl.install import failures, nccl, source
+from hvdrl.install import installer, nccl, source
+from hvdrl.install.installer import Say
 from hvdrl.install.target import NO_MPI, Target
-
-Say = Callable[[str], None]
 
 # The wheel is built without isolation, against this torch, so its build needs these installed.
 BUILD_REQUIREMENTS = ["setuptools", "wheel", "cloudpickle", "psutil", "pyyaml", "cffi", "packaging"]
@@ -27,7 +23,6 @@ BUILD_VARIABLES = {
     "HOROVOD_WITHOUT_MXNET": "1",
     "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
 }
-PERCENT = re.compile(r"\[ *(\d+)%\]")
 
 
 def default_cache() -> Path:
@@ -36,13 +31,15 @@ def default_cache() -> Path:
 
 def install(target: Target, cache: Path, force: bool, sdist: Path | None, say: Say) -> None:
     """Make the installed Horovod the one built for this torch, Python and MPI."""
+    if target.why_no_nccl:
+        say(f"Horovod goes without NCCL, and GPU jobs use torch's own: {target.why_no_nccl}")
     if not force and _installed_version() == f"{source.VERSION}+{_label(target)}":
         say(f"Horovod {source.VERSION} is already installed for torch {target.torch}.")
         return
     folder = cache.resolve() / f"horovod-{target.key}"
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "build.log"
-    pip = partial(_pip, log=log, say=say)
+    pip = partial(installer.run, log=log, say=say)
     if target.mpi == NO_MPI:
         say(
             "Without MPI, ranks talk through Gloo, which is slower on CPUs. With Open MPI on the PATH, run this again."
@@ -100,36 +97,3 @@ def _make_flags() -> str:
     """An outer make's own flags are not passed on."""
     jobs = re.search(r"-j ?\d+", os.environ.get("MAKEFLAGS", ""))
     return jobs[0] if jobs else f"-j{len(os.sched_getaffinity(0))}"
-
-
-def _pip(*arguments: str | Path, log: Path, say: Say, variables: dict[str, str] | None = None) -> None:
-    """Run pip with its output in the log, and show the compiler's progress in steps of a tenth."""
-    shown = 0
-    output = []
-    with (
-        log.open("a", encoding="utf-8", buffering=1) as file,
-        subprocess.Popen(
-            [sys.executable, "-m", "pip", *map(str, arguments)],
-            env={**os.environ, **(variables or {})},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as process,
-    ):
-        for line in process.stdout or ():
-            file.write(line)
-            output.append(line)
-            if (match := PERCENT.search(line)) and int(match[1]) // 10 > shown:
-                shown = int(match[1]) // 10
-                say(f"  compiling: {match[1]}%")
-    if process.returncode:
-        raise SetupError(
-            "\n  ".join(
-                [
-                    f"`pip {arguments[0]}` failed:",
-                    *failures.explain("".join(output)),
-                    f"The whole log is {log}",
-                ]
-            )
-        )
