@@ -9,6 +9,7 @@ import d3rlpy
 import numpy as np
 
 import hvdrl
+from hvdrl.benchmarks.launches import own_device
 from hvdrl.benchmarks.rounds import Stopwatch
 
 
@@ -26,8 +27,11 @@ def dataset(transitions: int, seed: int = 0) -> d3rlpy.dataset.MDPDataset:
     )
 
 
-def fit(name: str, ddp: bool, stopwatch: Stopwatch) -> None:
-    algo = getattr(d3rlpy.algos, f"{name}Config")(batch_size=256).create(enable_ddp=ddp)
+def fit(name: str, device: str, ddp: bool, stopwatch: Stopwatch) -> None:
+    """`name` is an algorithm's, as in "SAC" or "SAC-compiled"."""
+    kind, _, compiled = name.partition("-")
+    config = getattr(d3rlpy.algos, f"{kind}Config")(batch_size=256, compile_graph=bool(compiled))
+    algo = config.create(device=device, enable_ddp=ddp)
     update = algo.update
 
     def timed_update(batch: Any) -> Any:
@@ -45,11 +49,12 @@ def fit(name: str, ddp: bool, stopwatch: Stopwatch) -> None:
 
 
 def main(how: str, *names: str) -> None:
+    device = own_device(how)
     if how == "ddp":
-        d3rlpy.seed(d3rlpy.distributed.init_process_group("gloo"))
+        d3rlpy.seed(d3rlpy.distributed.init_process_group("gloo" if device == "cpu:0" else "nccl"))
     stopwatch = Stopwatch(settling=1)
     for name in names:
-        fit(name, how == "ddp", stopwatch)
+        fit(name, device, how == "ddp", stopwatch)
     if how == "ddp":
         d3rlpy.distributed.destroy_process_group()
 

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+import hvdrl
 from hvdrl.errors import HvdrlError
 from hvdrl.launch.supervisor import python_command
 
@@ -31,8 +33,8 @@ class Launch:
     def __init__(self, lines: Sequence[Sequence[str]], folder: Path, env: Mapping[str, str]) -> None:
         self.folder = folder
         self._log = folder / "output.log"
-        own = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "GLOO_SOCKET_IFNAME": "lo", **env}
-        own["CUDA_VISIBLE_DEVICES"] = ""
+        own = {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "CUDA_VISIBLE_DEVICES": ""}
+        own |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **env}
         with self._log.open("ab") as log:
             self.processes = [
                 psutil.Popen(
@@ -79,6 +81,17 @@ def result_of(lines: Sequence[Sequence[str]], seconds: float = 1800) -> Any:
     with launched(lines) as launch:
         launch.wait(seconds)
         return json.loads((launch.folder / "result.json").read_text())
+
+
+def own_device(how: str) -> str:
+    """In a worker. One that hvdrl did not start takes the GPU that hvdrl would have given it."""
+    if how == "hvdrl" or not torch.cuda.is_available():
+        return hvdrl.device() if how == "hvdrl" else "cpu:0"
+    rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > count:
+        os.environ["NCCL_HOSTID"] = f"rank-{rank}"  # NCCL refuses two ranks on one GPU of one host.
+    torch.cuda.set_device(rank % count)
+    return f"cuda:{rank % count}"
 
 
 def report(result: Any) -> None:

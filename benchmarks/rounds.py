@@ -12,6 +12,7 @@ from multiprocessing.connection import Client, Connection
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from hvdrl.benchmarks.launches import Launch, launched
 
@@ -68,6 +69,8 @@ class Stopwatch:
     def _totals(self) -> Round:
         from hvdrl import jobs
 
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         job = jobs.current()
         together = (job.group.seconds_summing, job.group.seconds_waiting) if job else (0.0, 0.0)
         return Round(time.perf_counter(), self._sampling, *together)

@@ -33,27 +33,25 @@ def actor_critic(ranks: int, rounds: int, plots: Path | None) -> None:
         ("stock Horovod", "horovod", {}),
         ("mpi4py per parameter", "mpi4py", {}),
     ]:
-        entries[name] = Entry(
-            commands("horovodrun", ranks, "actor_critic", how), ranks, _threads(ranks) | env
-        )
+        entries[name] = Entry(commands("horovodrun", ranks, "actor_critic", how), ranks, threads(ranks) | env)
     with started(entries) as contenders:
         _show("A plain actor-critic", alternate(contenders, rounds, 60), ranks)
 
 
-def _threads(ranks: int) -> dict[str, str]:
+def threads(ranks: int) -> dict[str, str]:
     return {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks))}
 
 
 def _entries(ranks: int, worker: str, *arguments: str) -> dict[str, Entry]:
     return {
         OURS: Entry(commands("horovodrun", ranks, worker, "hvdrl", *arguments), ranks, {}),
-        DDP: Entry(commands("torchrun", ranks, worker, "ddp", *arguments), ranks, _threads(ranks)),
-        APART: Entry(commands("python", ranks, worker, "plain", *arguments), ranks, _threads(ranks)),
+        DDP: Entry(commands("torchrun", ranks, worker, "ddp", *arguments), ranks, threads(ranks)),
+        APART: Entry(commands("python", ranks, worker, "plain", *arguments), ranks, threads(ranks)),
         ALONE: Entry(commands("python", 1, worker, "plain", *arguments), 1, {}),
     }
 
 
-def _rates(rounds: Sequence[Sequence[Round]]) -> np.ndarray:
+def rates(rounds: Sequence[Sequence[Round]]) -> np.ndarray:
     """Per round, the ranks' mean steps per second."""
     return np.array([np.mean([1 / own.total for own in ranks]) for ranks in rounds])
 
@@ -64,9 +62,9 @@ def _show(title: str, results: Results, ranks: int) -> None:
         total, sampling, communicating, waiting = 1000 * np.median(np.mean(np.array(rounds), axis=1), axis=0)
         split = [sampling, total - sampling - communicating - waiting, communicating, waiting]
         shown = [f"{part:.2f}" if part else "" for part in split]
-        ratios = _rates(results[OURS]) / _rates(rounds)
+        ratios = rates(results[OURS]) / rates(rounds)
         rows.append(
-            [name, f"{np.median(_rates(rounds)):.1f}", "" if name == OURS else tables.spread(ratios), *shown]
+            [name, f"{np.median(rates(rounds)):.1f}", "" if name == OURS else tables.spread(ratios), *shown]
         )
     header = [
         "",
@@ -87,7 +85,7 @@ def _plot(results: Mapping[str, Results], ranks: int, path: Path) -> None:
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (name, result) in zip(panels, results.items(), strict=True):
         for label, rounds in reversed(list(result.items())):
-            low, middle, high = np.percentile(_rates(rounds) * len(rounds[0]) * 0.256, [25, 50, 75])
+            low, middle, high = np.percentile(rates(rounds) * len(rounds[0]) * 0.256, [25, 50, 75])
             colour = "#1f6fb2" if label == OURS else "#b8bec6"
             axes.barh(label, middle, xerr=[[middle - low], [high - middle]], color=colour, ecolor="#444444")
         axes.set(title=name, xlabel="thousand samples per second")

@@ -72,7 +72,7 @@ def DistributedOptimizer(
         assert job.engine is not None
         fp16 = codec in ("fp16", "FP16Compressor")
         if fp16:
-            job.route_through_horovod()
+            job.expect_halves()
         job.engine.replicas.learn_names(dict(named_parameters or ()), better=True)
         job.engine.track(optimizer, force=True, late=False, compress=fp16)
         job.start_training()

@@ -124,10 +124,9 @@ class Job:
             world.connect(self.options)
         self.checkpoints.open()
 
-    def route_through_horovod(self) -> None:
+    def expect_halves(self) -> None:
         """For an optimizer that sends 16-bit floats, which MPI cannot add."""
-        self.options = dataclasses.replace(self.options, transport="horovod")
-        world.connect(self.options)
+        world.connect(dataclasses.replace(self.options, compression="fp16"))
 
     def find(self, roots: Roots) -> dict[str, Any]:
         return walk(roots, self._registry.parts)
@@ -200,7 +199,12 @@ class Job:
     def _join_ranks(self, connection: world.World) -> None:
         patches, lockstep = self._patches, connection.lockstep
         connection.watchdog.on_abort = partial(ending.record, connection, self.run)
-        events = Events(self.start_training, self._on_first_step, self._checked, self._registry.is_local)
+        replayed = partial(
+            self.note, "graphs", "captured steps sum through torch.distributed, inside the graph"
+        )
+        events = Events(
+            self.start_training, self._on_first_step, self._checked, replayed, self._registry.is_local
+        )
         self.engine = Engine(lockstep, self.options, events, self.automatic)
         if not self.automatic:
             return

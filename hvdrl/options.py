@@ -90,7 +90,9 @@ class Options:
     )
     lr_scale: str | float = _option("none", _SCALE, "Multiply learning rates when there are several ranks.")
     shard: bool = _option(True, SWITCH, "Give each rank its own part of a dataset that all ranks hold.")
-    transport: str = _option("auto", _choice("auto", "horovod"), "'horovod' sends every gradient through it.")
+    transport: str = _option(
+        "auto", _choice("auto", "horovod", "nccl", "host"), "What carries the gradients."
+    )
     compression: str = _option("none", _choice("none", "fp16"), "Send gradients as 16-bit floats.")
     check_every: int = _option(1000, _COUNT, "Optimizer steps between comparisons of the ranks' models.")
     warn_after: float = _option(30.0, _SECONDS, "Report a late rank, with its stack, after this long.")

@@ -44,7 +44,9 @@ class Runner:
         self.env = os.environ | {
             "PATH": os.pathsep.join([str(VENV / "bin"), sysconfig.get_path("scripts"), os.environ["PATH"]]),
             # For a cached Horovod wheel, which may have been built in another folder.
-            "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(VENV / "lib"), os.getenv("LD_LIBRARY_PATH")])),
+            "LD_LIBRARY_PATH": os.pathsep.join(
+                filter(None, [str(VENV / "lib"), os.getenv("LD_LIBRARY_PATH")])
+            ),
             "PIP_NO_INDEX": "1",
             "PYTHONUNBUFFERED": "1",
             "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -86,11 +88,22 @@ def build(runner: Runner) -> None:
         venv.create(VENV, clear=True, symlinks=True)
         lines = [f"import site; site.addsitedir({folder!r})\n" for folder in site.getsitepackages()]
         (next(VENV.glob("lib/python*/site-packages")) / "host.pth").write_text("".join(lines))
-        pip = ["python", "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--ignore-installed"]
+        pip = [
+            "python",
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--no-build-isolation",
+            "--ignore-installed",
+        ]
         runner.run(*pip, "--find-links", KIT / "wheels", "-r", ROOT / "requirements/gpu-kit.txt")
         runner.run(*pip, "-e", ROOT)
         (VENV / ".ready").touch()
-    runner.run("hvdrl", "install-horovod", "--sdist", *KIT.glob("horovod-*.tar.gz"), "--cache-dir", KIT / "cache")
+    runner.run(
+        "hvdrl", "install-horovod", "--sdist", *KIT.glob("horovod-*.tar.gz"), "--cache-dir", KIT / "cache"
+    )
 
 
 def tests(runner: Runner) -> None:
@@ -122,7 +135,9 @@ STEPS: dict[str, Callable[[Runner], None]] = {s.__name__: s for s in (build, tes
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="*", help=f"of {', '.join(STEPS)}; all unless named, and always the first")
+    parser.add_argument(
+        "steps", nargs="*", help=f"of {', '.join(STEPS)}; all unless named, and always the first"
+    )
     parser.add_argument("--results", type=Path, default=KIT / "results.md")
     parser.add_argument("--rehearsal", action="store_true", help="go on without a GPU")
     given = parser.parse_args()
@@ -131,7 +146,9 @@ def main() -> int:
     if not (KIT / "wheels").is_dir():
         parser.error(f"{KIT} is missing. Run make gpu-kit where there is a network, and copy the folder here")
     if sys.version_info[:2] != (3, 12):
-        parser.error("the kit's wheels are for Python 3.12. Name one that has torch: make test-gpu PYTHON=...")
+        parser.error(
+            "the kit's wheels are for Python 3.12. Name one that has torch: make test-gpu PYTHON=..."
+        )
     runner, verdicts = Runner(given.results, given.rehearsal), {}
     runner.write(f"# {'Rehearsal' if given.rehearsal else 'GPU run'} of {time.strftime('%Y-%m-%d %H:%M')}\n")
     for name in dict.fromkeys(["build", *(given.steps or STEPS)]):
@@ -146,7 +163,9 @@ def main() -> int:
         runner.write(f"```\n\n{verdicts[name]}, in {time.monotonic() - start:.0f} s\n")
         if verdicts["build"] != "passed":
             break
-    runner.write("\n## Summary\n\n" + "".join(f"- {name}: {text}\n" for name, text in verdicts.items()) + "\n")
+    runner.write(
+        "\n## Summary\n\n" + "".join(f"- {name}: {text}\n" for name, text in verdicts.items()) + "\n"
+    )
     return int(set(verdicts.values()) != {"passed"})
 
 

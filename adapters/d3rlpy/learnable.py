@@ -9,7 +9,6 @@ from d3rlpy.base import LearnableBase
 
 import hvdrl
 from hvdrl import jobs
-from hvdrl.frames import call_site
 from hvdrl.plugins.patches import Patches
 
 Algo: TypeAlias = LearnableBase[Any, Any]
@@ -33,11 +32,6 @@ def require_supported(algo: Algo) -> None:
         raise hvdrl.UnsupportedError(
             "enable_ddp=True cannot be used in an hvdrl job, which averages the gradients itself. "
             "Remove that argument, and the call to d3rlpy.distributed.init_process_group()."
-        )
-    if algo.compiled and jobs.require().together:
-        raise hvdrl.UnsupportedError(
-            f"{call_site()}: compile_graph=True captures optimizer steps in CUDA graphs, where they would "
-            "never be averaged. Set compile_graph=False."
         )
 
 

@@ -2,13 +2,13 @@
 
 import copy
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
 from d3rlpy.dataset import TransitionMiniBatch
 
 from hvdrl.adapters.d3rlpy.sampler import Sampler
+from hvdrl.comm import cuda
 
 _LEAST_BYTES = 1 << 20  # A smaller batch is mostly Python's work, for which a second thread only competes.
 
@@ -27,8 +27,9 @@ class Prefetcher:
 
     def __init__(self, sampler: Sampler, device: str) -> None:
         self._sampler = sampler
-        self._empty = partial(_pinned, device) if torch.device(device).type == "cuda" else None
-        self._worker = ThreadPoolExecutor(1, "hvdrl-prefetch")  # Its thread ends once this object is freed.
+        self._empty = _pinned if torch.device(device).type == "cuda" else None
+        # Its thread ends once this object is freed.
+        self._worker = ThreadPoolExecutor(1, "hvdrl-prefetch", cuda.prepare_thread, (torch.device(device),))
         self._foreseen: np.ndarray | None = None
         self._next: Future[TransitionMiniBatch] | None = None
 
@@ -47,7 +48,6 @@ class Prefetcher:
         self._foreseen = self._next = None
 
 
-def _pinned(device: str, shape: tuple[int, ...]) -> np.ndarray:
+def _pinned(shape: tuple[int, ...]) -> np.ndarray:
     """CUDA knows pinned memory by its address, so d3rlpy's own upload of this array needs no staging copy."""
-    with torch.cuda.device(device):  # A new thread starts on the first GPU, which may be another rank's.
-        return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True).numpy()
+    return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True).numpy()

@@ -22,7 +22,8 @@ def install(patches: Patches) -> None:
 
 def _without_critic_gradients(original: Callable[..., Any], impl: DDPGBaseImpl, batch: Any) -> Any:
     """The actor's loss passes through the critics, whose next update starts by erasing what it leaves there."""
-    if type(impl) not in _CRITICS_APART or not jobs.require().together:
+    compiled = isinstance(impl._compute_actor_grad, d3rlpy.torch_utility.CudaGraphWrapper)
+    if compiled or type(impl) not in _CRITICS_APART or not jobs.require().together:
         return original(impl, batch)
     actor = {id(param) for param in parameters(impl.policy_optim)}
     critics = [p for p in parameters(impl.q_function_optim) if p.requires_grad and id(p) not in actor]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
@@ -34,6 +35,7 @@ class Learning:
         patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
         patches.wrap(BaseAlgorithm, "_update_info_buffer", _count_episodes)
         patches.wrap(BaseCallback, "on_step", _evaluate_on_main)
+        patches.wrap_everywhere(utils, "get_device", _own_gpu)
         patches.wrap_everywhere(utils, "should_collect_more_steps", _collect_until_all_are_done)
 
     def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +86,16 @@ class Learning:
         if buffer_type not in self._buffer_types:
             self._buffer_types.add(buffer_type)
             self._patches.wrap(buffer_type, "sample", partial(_sample, buffer_type))
+
+
+def _own_gpu(original: Callable[..., torch.device], /, *args: Any, **kwargs: Any) -> torch.device:
+    """A script that was written for one GPU calls it "cuda" or "cuda:0"."""
+    device = original(*args, **kwargs)
+    return (
+        torch.device(hvdrl.device())
+        if device.type == "cuda" and not device.index and hvdrl.size() > 1
+        else device
+    )
 
 
 def _wait_for_buffer(

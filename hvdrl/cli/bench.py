@@ -12,6 +12,7 @@ from hvdrl.install.target import require_horovod
 _BENCHMARKS = {
     "d3rlpy": ("speed.d3rlpy", ["d3rlpy"]),
     "actor-critic": ("speed.actor_critic", []),
+    "scaling": ("scaling.run", ["d3rlpy"]),
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
     "prefetch": ("prefetch.run", ["d3rlpy"]),
@@ -33,7 +34,10 @@ _BENCHMARKS = {
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."
 )
 def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -> None:
-    """Measure hvdrl on this machine's CPUs. Without names: beside DDP, Horovod and plain processes."""
+    """Measure hvdrl on this machine. Without names: beside DDP, Horovod and plain processes.
+
+    Only scaling and prefetch use GPUs.
+    """
     names = names or (("d3rlpy", "actor-critic") if find_spec("d3rlpy") else ("actor-critic",))
     require_horovod()
     needed = {library for name in names for library in _BENCHMARKS[name][1]} | (

@@ -60,15 +60,26 @@ def tie_children(patches: Patches) -> None:
             die_with_parent()
         return pid
 
-    def preparation(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-        return original(name) | ({"hvdrl": _TieOnArrival()} if from_main_thread() else {})
-
     patches.wrap(os, "fork", fork)
+    call_in_spawned(patches, die_with_parent, when=from_main_thread)
+
+
+def call_in_spawned(
+    patches: Patches, function: Callable[[], None], when: Callable[[], bool] = lambda: True
+) -> None:
+    """Have the processes that are spawned from now on call this before anything else."""
+
+    def preparation(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+        return original(name) | ({f"hvdrl.{function.__name__}": _OnArrival(function)} if when() else {})
+
     patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
 
 
-class _TieOnArrival:
-    """Unpickled by a spawned process before anything else runs there."""
+class _OnArrival:
+    """Calls its function when it is unpickled."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return die_with_parent, ()
+        return self._function, ()

@@ -5,15 +5,17 @@ import functools
 import os
 import socket
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from hvdrl.comm.children import is_child
 from hvdrl.comm.placement import placement
-from hvdrl.errors import SetupError
+from hvdrl.errors import SetupError, UnsupportedError
+from hvdrl.frames import call_site
 
 _CUDA_NOT_INITIALIZED = 3
+_OWN_GPU = "_HVDRL_OWN_GPU"
 
 
 class Seat(NamedTuple):
@@ -23,6 +25,8 @@ class Seat(NamedTuple):
     cores: frozenset[int]
     gpu: str | None
     gpu_expected: bool
+    visible_gpus: int = 0
+    nccl_host: str = ""
 
 
 @functools.cache
@@ -30,19 +34,38 @@ def device() -> str:
     """This rank's GPU, else `"cpu:0"`. The first call pins the GPU."""
     place = placement()
     count = torch.cuda.device_count()  # Asks NVML, and leaves CUDA unstarted.
-    index = place.local_rank % count if count and place.size > 1 else 0
-    if index and not _cuda_started():
-        # With this rank's GPU first, "cuda" and "cuda:0" both mean it. A child inherits the order.
-        if not is_child():
-            os.environ["CUDA_VISIBLE_DEVICES"] = own_gpu_first(
-                os.environ.get("CUDA_VISIBLE_DEVICES"), count, index
-            )
-        index = 0
+    index = _choose_gpu(place.local_rank, count) if count and place.size > 1 else 0
     if not torch.cuda.is_available():
         return "cpu:0"
     if place.size > 1:
         torch.cuda.set_device(index)
     return f"cuda:{index}"
+
+
+def _choose_gpu(local_rank: int, count: int) -> int:
+    """A child process inherits both the order of the GPUs and the choice, so it numbers them as its rank does."""
+    if _OWN_GPU not in os.environ:
+        index = local_rank % count
+        if index and not _cuda_started():
+            # With this rank's GPU first, "cuda" and "cuda:0" both mean it.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            os.environ["CUDA_VISIBLE_DEVICES"], index = own_gpu_first(visible, count, index), 0
+        os.environ[_OWN_GPU] = str(index)
+    return int(os.environ[_OWN_GPU]) % count
+
+
+def pin_when_cuda_starts() -> None:
+    """In a worker, where it makes "cuda" mean the rank's GPU. One that never uses CUDA pays nothing for it."""
+    torch.cuda._lazy_call(device)
+
+
+def require_own_gpu(used: Iterable[torch.device]) -> None:
+    if elsewhere := {str(found) for found in used if found.type == "cuda"} - {device()}:
+        raise UnsupportedError(
+            f"{call_site()}: this rank's GPU is {device()}, but the optimizer has parameters on {min(elsewhere)}. "
+            "Build the model or agent with device=hvdrl.device(), or start the script with `hvdrl run`, under "
+            "which 'cuda' and 'cuda:0' are each rank's own GPU."
+        )
 
 
 def own_gpu_first(visible: str | None, count: int, index: int) -> str:
@@ -67,7 +90,8 @@ def own_seat() -> Seat:
         expected = torch.version.cuda is not None and os.path.exists("/dev/nvidiactl")
     else:
         expected = visible.strip() not in ("", "-1", "NoDevFiles")
-    return Seat(socket.gethostname(), frozenset(os.sched_getaffinity(0)), gpu, expected)
+    cores, count = frozenset(os.sched_getaffinity(0)), torch.cuda.device_count()
+    return Seat(socket.gethostname(), cores, gpu, expected, count, os.environ.get("NCCL_HOSTID", ""))
 
 
 def check_seats(seats: list[Seat], share_gpus: bool) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -30,10 +31,18 @@ def import_horovod() -> ModuleType:
     return hvd
 
 
-def start_horovod(hvd: ModuleType) -> None:
+def gpu_settings(spare_core: bool) -> dict[str, str]:
+    """Horovod's variables for sums on GPUs: they return once queued, and its thread looks for them often.
+
+    A short cycle keeps that thread busy. Without a core of its own it slows the whole step.
+    """
+    return {"HOROVOD_ENABLE_ASYNC_COMPLETION": "1"} | ({"HOROVOD_CYCLE_TIME": "0.1"} if spare_core else {})
+
+
+def start_horovod(hvd: ModuleType, settings: Mapping[str, str] = {}) -> None:
     # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
     defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
-    with environment.defaults(defaults):
+    with environment.defaults({**defaults, **settings}):
         hvd.init()
 
 

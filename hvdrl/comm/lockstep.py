@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from hvdrl.comm import cuda
 from hvdrl.comm.group import Group
 from hvdrl.comm.placement import Placement
 from hvdrl.comm.transports import Finish, Poll, Rows, Summer, Transport, share
@@ -50,7 +51,9 @@ class Lockstep(Group):
         self.rank, self.size = place.rank, place.size
         self.active = list(range(self.size))
         self.control = control
-        self.route: Callable[[torch.Tensor], Summer] = lambda tensor: control
+        self.route: Callable[[torch.Tensor, bool], Summer] = lambda tensor, captured: control
+        self.no_capture = ""
+        """Why a CUDA graph cannot hold a sum. Empty if it can."""
         self.uneven_sums = 0
         self.failure: RankFailedError | None = None
         """Set once another rank has failed. Every call raises it until the job has ended."""
@@ -68,33 +71,57 @@ class Lockstep(Group):
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         rows = self._meet(Ask.GATHER, what, everyone, len(data))
         parts = self.control.gather_bytes(data, [row[AMOUNT] for row in rows])
-        self._busy.release()
+        self._leave()
         return {rank: value if rank == self.rank else pickle.loads(parts[rank]) for rank in self.active}
 
     def broadcast(self, what: str, value: Any, everyone: bool = False) -> Any:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if self.leads else b""
         rows = self._meet(Ask.BROADCAST, what, everyone, len(data))
         received = self._receive_broadcast(rows, data)
-        self._busy.release()
+        self._leave()
         return value if data else pickle.loads(received)
 
-    def sum(self, what: str, tensors: list[torch.Tensor], needed: bool, notes: Sequence[int]) -> Summed:
-        """Sum the tensors in place over the active ranks, if any of them says that it is needed."""
+    def sum(
+        self,
+        what: str,
+        load: Callable[[], list[torch.Tensor]],
+        needed: bool,
+        notes: Sequence[int] = NO_NOTES,
+        captured: bool = False,
+    ) -> Summed:
+        """Sum the tensors that `load` gives in place over the active ranks, if any says that it is needed.
+
+        A sum that a CUDA graph captures is fixed for its replays, so it needs every rank.
+        """
+        tensors = load() if needed else []
         self._enter()
         # Started before the header is in, so that Horovod carries both in one cycle.
-        pending = self._start_sums(digest(what), tensors) if needed else []
-        rows = self._exchange(Ask.SUM, what, False, needed, notes)
+        pending = self._start_sums(digest(what), tensors, captured) if needed else []
+        rows = self._exchange(Ask.SUM, what, captured, needed, notes)
         done = any(row[AMOUNT] for row in rows)
         if done:
+            tensors = tensors if needed else load()
             if len(self.active) < self.size:
                 self.uneven_sums += 1
                 share(
                     self.control, [(tensor.numel(), tensor.dtype, tensor.device.type) for tensor in tensors]
                 )
-            for finish in pending or self._start_sums(digest(what), tensors):
+            for finish in pending or self._start_sums(digest(what), tensors, captured):
                 finish()
-        self._busy.release()
+            if not captured:
+                self.watch_queued(what, tensors)
+        self._leave()
         return Summed(done, [rows[rank][NOTES:] for rank in self.active])
+
+    def confirm(self, what: str, notes: Sequence[int]) -> Rows:
+        """A header alone, before every rank starts sums that are out of hvdrl's hands. Returns their notes."""
+        return self.sum(what, list, False, notes, captured=True).notes
+
+    def watch_queued(self, what: str, tensors: list[torch.Tensor]) -> None:
+        """The host goes on while a GPU sums these, so the watchdog has to see whether that ends."""
+        for tensor in filter(cuda.is_queued, tensors):
+            self._watchdog.transfers.queue(what, cuda.marker(tensor.device))
+            break
 
     def finish(self) -> None:
         """Stand by until all ranks have finished."""
@@ -102,7 +129,7 @@ class Lockstep(Group):
             rows = self._meet(Ask.FINISHED, "finish", False, 0)
             if self.active:
                 self._stand_by(rows)
-            self._busy.release()
+            self._leave()
             if not self.active:
                 self.active = list(range(self.size))
                 return
@@ -137,6 +164,10 @@ class Lockstep(Group):
                 "cut short by an exception. Step optimizers and call hvdrl from one thread at a time."
             )
 
+    def _leave(self) -> None:
+        self._watchdog.transfers.end()
+        self._busy.release()
+
     def _meet(self, ask: Ask, what: str, everyone: bool, amount: int) -> Rows:
         self._enter()
         return self._exchange(ask, what, everyone, amount, NO_NOTES)
@@ -165,6 +196,7 @@ class Lockstep(Group):
             raise self._mismatch(
                 "has finished" if ask == Ask.FINISHED else f"wants to {what}, at {call_site()}"
             )
+        self._watchdog.transfers.begin(what)
         return rows
 
     def _mismatch(self, request: str) -> SyncError:
@@ -184,12 +216,12 @@ class Lockstep(Group):
         reasons = share(self.control, reason)
         self._generation += 1
         self.active = list(range(self.size))
-        self._busy.release()
+        self._leave()
         return reasons
 
-    def _start_sums(self, key: int, tensors: list[torch.Tensor]) -> list[Finish]:
+    def _start_sums(self, key: int, tensors: list[torch.Tensor], captured: bool = False) -> list[Finish]:
         return [
-            self.route(tensor).start_sum(tensor, f"{self._generation}.{key}.{index}")
+            self.route(tensor, captured).start_sum(tensor, f"{self._generation}.{key}.{index}")
             for index, tensor in enumerate(tensors)
         ]
 

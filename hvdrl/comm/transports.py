@@ -10,6 +10,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import torch
 
+from hvdrl.errors import SyncError
+
 T = TypeVar("T")
 Rows = list[list[int]]
 Poll = Callable[[], Rows | None]
@@ -124,16 +126,44 @@ class HorovodTransport:
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
         handle = self._hvd.allreduce_async_(tensor, name=f"{self._channel}.{name}", op=self._hvd.Sum)
-        return lambda: self._hvd.synchronize(handle)
+
+        def finish() -> None:
+            self._hvd.synchronize(handle)
+            if tensor.is_cuda:
+                # Horovod returns once the sum is queued, and has only the default stream wait for it.
+                stream, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+                if stream != default:
+                    stream.wait_stream(default)
+
+        return finish
+
+
+class Advising:
+    """Adds what the user can do to the errors of NCCL, which name no fix."""
+
+    def __init__(self, summer: Summer, advice: str) -> None:
+        self._summer = summer
+        self._advice = advice
+
+    def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
+        plain = self._summer.start_sum(tensor, name)
+
+        def finish() -> None:
+            try:
+                plain()
+            except RuntimeError as error:
+                raise SyncError(f"NCCL could not sum the gradients: {error}\n{self._advice}") from error
+
+        return finish
 
 
 class ThroughHost:
     """Sums a GPU tensor by way of a copy on the host."""
 
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+    def __init__(self, route: Callable[[torch.Tensor], Summer]) -> None:
+        self._route = route
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
         copy = tensor.cpu()
-        finish = self._transport.start_sum(copy, name)
+        finish = self._route(copy).start_sum(copy, name)
         return lambda: (finish(), tensor.copy_(copy))

@@ -5,9 +5,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import NoReturn
 
 from hvdrl.comm import elastic, exits
 from hvdrl.comm.placement import Placement
+from hvdrl.comm.transfers import Transfers
 from hvdrl.comm.transports import Rows, Transport, exchange, share
 from hvdrl.errors import Failure, RankFailedError, SyncError
 
@@ -28,6 +30,10 @@ class Watchdog:
         self.on_abort: Callable[[Failure], None] = lambda failure: None
         """Called in the thread when a rank is about to abort the job, which waits for it."""
         self.in_collective: Callable[[], bool] = lambda: False
+        self.transfers = Transfers()
+        self.advice = ""
+        """What to try when a transfer does not end."""
+        self._stall_reported = (0, 0.0)  # The transfer that was last reported, and at what wait.
         self._rank = place.rank
         self._channel = channel
         self._rows: Rows = []
@@ -90,12 +96,14 @@ class Watchdog:
         return self._late
 
     def _run(self) -> None:
-        told = False
+        told = fatal = False
         while True:
             row = [self.requests, self._asking, self._leaving, self._failure is not None]
             rows = self._rows = exchange(self._channel, row, self._miss_a_beat)
             if told:
                 self._heard.set()
+                if fatal:
+                    _end_job()
             if all(row[_LEAVING] for row in rows):
                 self._heard.set()
                 return
@@ -108,15 +116,38 @@ class Watchdog:
                 self.on_abort(cause)
                 told = True
                 continue
+            if self._failure is None and (failure := self._report_stall()):
+                self._failure, fatal = failure, True
+                continue
             if not self._leaving:
                 self._wake.wait(_BEAT)
                 self._wake.clear()
+
+    def _report_stall(self) -> Failure | None:
+        """Every rank answers, and yet a transfer does not end. Returns a failure once `timeout` has passed."""
+        stall = self.transfers.stall()
+        if stall is None:
+            return None
+        number, at = self._stall_reported
+        fatal = self.timeout is not None and stall.seconds > self.timeout
+        if not fatal and stall.seconds <= (2 * at if number == stall.number else self.warn_after):
+            return None
+        self._stall_reported = (stall.number, stall.seconds)
+        ending = f", and timeout={self.timeout:g}" if fatal else ""
+        cause = "its GPU has not finished the sum" if stall.on_gpu else "the transfer has not ended"
+        text = (
+            f"Rank {self._rank} has waited {stall.seconds:.0f} s to {stall.what}{ending}. "
+            f"All ranks have begun it, but {cause}. {self.advice}"
+        ).rstrip()
+        _show_with_stack(text)
+        return Failure(text) if fatal else None
 
     def _miss_a_beat(self, waited: float) -> None:
         """The script's thread cannot watch the clock inside a transfer, or while it exits."""
         time.sleep(0.02)
         now = time.monotonic()
-        blocked = self._leaving or (self.in_collective() and now - self._polled > 2 * _PATIENCE)
+        in_transfer = self.in_collective() or (waited > _BEAT and self.transfers.stall() is not None)
+        blocked = self._leaving or (in_transfer and now - self._polled > 2 * _PATIENCE)
         if waited < _BEAT or not blocked or self._failure or self._stuck[0] != self.requests:
             self._stuck, self._warn_at = (self.requests, now), self.warn_after
             return
@@ -126,17 +157,25 @@ class Watchdog:
             self._warn_at *= 2
             ending = f", and timeout={self.timeout:g}" if fatal else ""
             text = f"Rank {self._rank} has waited {stuck:.0f} s{ending}. {_SILENT}"
-            print(f"hvdrl: {text} This rank is at:\n{_main_stack()}", file=sys.__stderr__, flush=True)
+            _show_with_stack(text)
             if fatal:
                 self.on_abort(Failure(text))
-                exits.tell_supervisor()
-                exits.now(1)
+                _end_job()
 
     def _answer(self, rows: Rows) -> None:
         late = self.requests < max(row[_REQUESTS] for row in rows)
         stacks = share(self._channel, _main_stack() if late else None)
         self._asking = False
         self._late = "\n".join(f"Rank {rank} is at:\n{stack}" for rank, stack in enumerate(stacks) if stack)
+
+
+def _end_job() -> NoReturn:
+    exits.tell_supervisor()
+    exits.now(1)
+
+
+def _show_with_stack(text: str) -> None:
+    print(f"hvdrl: {text} This rank is at:\n{_main_stack()}", file=sys.__stderr__, flush=True)
 
 
 def _main_stack() -> str:

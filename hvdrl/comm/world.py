@@ -7,11 +7,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from hvdrl.comm import allocator, children, devices, elastic, exits, library
+import torch
+
+from hvdrl.comm import allocator, children, devices, elastic, exits, library, process_group, routes
 from hvdrl.comm.group import Group
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.comm.placement import Placement, placement
-from hvdrl.comm.transports import HorovodTransport, MpiTransport, ThroughHost, Transport, share
+from hvdrl.comm.transports import (
+    Advising,
+    HorovodTransport,
+    MpiTransport,
+    Summer,
+    ThroughHost,
+    Transport,
+    share,
+)
 from hvdrl.comm.watchdog import Watchdog
 from hvdrl.errors import Failure, SetupError, UnsupportedError
 from hvdrl.frames import call_site
@@ -33,41 +43,57 @@ class World:
         self._hvd = elastic.guarded(library.import_horovod())
         self._mpi = library.import_mpi(place) if place.launcher == "mpi" else None
         started_by_script = self._hvd.is_initialized()
-        self._start_horovod()
+        # Horovod's cycle depends on the seats. Under Gloo it has to start before they can be shared.
+        self.seats: list[devices.Seat] = []
+        if not self._mpi:
+            self._start_horovod()
+        control = self._channel("control")
+        self.seats = share(control, devices.own_seat())
+        if self._mpi:
+            self._start_horovod()
         if self._hvd.size() != place.size:
             raise SetupError(
                 f"The launcher started {place.size} processes, but Horovod sees {self._hvd.size()}. "
                 "Start the job with horovodrun or `hvdrl run`; under Slurm, use `srun --mpi=pmix`."
             )
-        if self._may_idle(options) and not started_by_script:
+        self._means = routes.Means(
+            mpi=self._mpi is not None,
+            gpu=any(seat.gpu for seat in self.seats),
+            shared_gpu=routes.shares_a_gpu(self.seats),
+            horovod_nccl=bool(self._hvd.nccl_built()),
+            torch_nccl=process_group.has_nccl(),
+            elastic=elastic.is_launch(),
+        )
+        self.route = self._choose(options)
+        if not self.route.uses_horovod and not started_by_script:
             # Its thread waits for the other ranks' by spinning. Once their cycles drift apart, that takes a core.
             self._hvd.shutdown()
         children.mark_as_rank()
         if not self._gpu:
             allocator.keep_freed_memory()
-        self._horovod = HorovodTransport(self._hvd, "gradients")
-        control = self._channel("control")
+        if self._means.shared_gpu:
+            # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+            os.environ["NCCL_HOSTID"] = f"hvdrl-rank-{place.rank}"
+        self._groups = process_group.ProcessGroups(place, control)
+        horovod, advice = HorovodTransport(self._hvd, "gradients"), routes.nccl_advice(self.seats)
+        self._on_cpu: dict[str, Summer] = {"mpi4py": control, "horovod": horovod, "torch": self._groups}
+        self._on_gpu: dict[str, Summer] = {
+            "host": ThroughHost(self._summer),
+            "horovod": Advising(horovod, advice),
+            "torch": Advising(self._groups, advice),
+        }
         self.watchdog = Watchdog(place, self._channel("watchdog"))
+        self.watchdog.advice = advice if self._gpu else ""
         self.lockstep = Lockstep(place, control, self.watchdog)
-        self.seats = share(control, devices.own_seat())
-        self.transport = ""
+        self.lockstep.route, self.lockstep.no_capture = self._summer, self.route.no_capture
 
     def configure(self, options: Options) -> None:
         devices.check_seats(self.seats, options.share_gpus)
-        if not self._may_idle(options) and not self._hvd.is_initialized():
+        self.route = self._choose(options)
+        self.lockstep.no_capture = self.route.no_capture
+        if self.route.uses_horovod and not self._hvd.is_initialized():
             self._start_horovod()
         self.watchdog.warn_after, self.watchdog.timeout = options.warn_after, options.timeout
-        on_host = self._horovod if self._needs_horovod(options) else self.lockstep.control
-        # NCCL refuses two ranks on one GPU, so those ranks sum on the host.
-        shared = len({seat.gpu for seat in self.seats}) < len(self.seats)
-        on_gpu = ThroughHost(on_host) if shared or not self._hvd.nccl_built() else self._horovod
-        self.lockstep.route = lambda tensor: on_host if tensor.is_cpu else on_gpu
-        if self._gpu and on_gpu is self._horovod:
-            self.transport = "Horovod (NCCL)"
-        elif self._mpi is None:
-            self.transport = "Horovod (Gloo)"
-        else:
-            self.transport = "Horovod (MPI)" if on_host is self._horovod else "mpi4py"
 
     def abort(self, failure: Failure) -> NoReturn:
         """End every rank, wherever it is."""
@@ -82,14 +108,25 @@ class World:
     def _channel(self, name: str) -> Transport:
         return MpiTransport(self._mpi) if self._mpi else HorovodTransport(self._hvd, name)
 
-    def _needs_horovod(self, options: Options) -> bool:
-        return self._mpi is None or options.transport == "horovod" or options.compression != "none"
+    def _choose(self, options: Options) -> routes.Route:
+        return routes.choose(options.transport, options.compression != "none", self._means)
 
-    def _may_idle(self, options: Options) -> bool:
-        return not (self._gpu or self._needs_horovod(options))
+    def _summer(self, tensor: torch.Tensor, captured: bool = False) -> Summer:
+        if not tensor.is_cpu:
+            return self._on_gpu["torch" if captured else self.route.gpu]
+        if captured:
+            return self._groups
+        if self.route.cpu == "mpi4py" and tensor.dtype == torch.float16:
+            return self._on_cpu["horovod"]
+        return self._on_cpu[self.route.cpu]
+
+    def _has_spare_cores(self) -> bool:
+        if self.seats:
+            return all(devices.thread_share(self.seats, rank) > 1 for rank in range(len(self.seats)))
+        return len(os.sched_getaffinity(0)) >= 2 * self.place.local_size  # Gloo's launcher binds no rank.
 
     def _start_horovod(self) -> None:
-        library.start_horovod(self._hvd)
+        library.start_horovod(self._hvd, library.gpu_settings(self._has_spare_cores()) if self._gpu else {})
         # `init` registered Horovod's shutdown, which has to come after ours.
         atexit.unregister(self._leave)
         atexit.register(self._leave)
@@ -107,6 +144,7 @@ class World:
             self.watchdog.warn_of_abort(failure, RECORDING)
             if not self.watchdog.leave(1.0):  # Rank 0 may only have been busy with its MLflow run.
                 self.abort(failure)
+        self._groups.close()
 
 
 _world: World | None = None

@@ -154,8 +154,7 @@ def _gpus(backends: list[str]) -> Finding:
         return Finding("GPUs", "ok", "none, so ranks train on CPUs")
     detail = f"{len(seen['gpus'])} x {seen['gpus'][0]}, driver {driver or 'unknown'}, CUDA {seen['cuda']}"
     if backends and "NCCL" not in backends:
-        fix = "Set CUDA_HOME to a CUDA toolkit, then run hvdrl install-horovod."
-        return Finding("GPUs", "warning", f"{detail}; without NCCL, gradients go through the host", fix)
+        detail += "; Horovod has no NCCL, so jobs use torch's"
     return Finding("GPUs", "ok", detail)
 
 

@@ -54,7 +54,7 @@ def step() -> dict[str, Any]:
     (weight * (1 + hvdrl.rank())).sum().backward()
     optimizer.step()
     connection = world.connect()
-    return {"weights": hvdrl.gather(weight.item()), "transport": connection and connection.transport}
+    return {"weights": hvdrl.gather(weight.item()), "transport": connection and connection.route.name}
 
 
 def main() -> None:

@@ -66,4 +66,6 @@ def _release(nvcc: Path) -> str | None:
 def _has_headers(home: Path) -> bool:
     """conda keeps them under `targets` alone."""
     target = "sbsa" if platform.machine() == "aarch64" else platform.machine()
-    return any((root / "include/cuda_runtime.h").exists() for root in (home, home / f"targets/{target}-linux"))
+    return any(
+        (root / "include/cuda_runtime.h").exists() for root in (home, home / f"targets/{target}-linux")
+    )

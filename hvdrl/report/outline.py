@@ -17,12 +17,13 @@ def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[
     if world is None:
         return {"ranks": "1 (plain PyTorch)"}
     seats, hosts = world.seats, _hosts(world)
-    where = f"{len({seat.gpu for seat in seats})} GPUs" if seats[0].gpu else "CPUs"
+    gpus = len({seat.gpu for seat in seats})
+    where = f"{gpus} GPU{'s' * (gpus > 1)}" if seats[0].gpu else "CPUs"
     kinds = Counter(type(optimizer).__name__ for optimizer in optimizers)
     return {
         "ranks": f"{len(seats)} on {hosts} host{'s' * (hosts > 1)}",
         "devices": f"{where}, {torch.get_num_threads()} torch thread(s) per rank",
-        "transport": world.transport,
+        "transport": f"{world.route.name}, {world.route.reason}",
         "optimizers": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
     }
 
@@ -30,7 +31,7 @@ def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[
 def params(world: World | None, options: Options) -> dict[str, Any]:
     shape: dict[str, Any] = {"size": len(world.seats) if world else 1, "command": shlex.join(sys.argv)}
     if world:
-        shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.transport}
+        shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.route.name}
     return {"hvdrl": dataclasses.asdict(options) | shape}
 
 

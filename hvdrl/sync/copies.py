@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from hvdrl.comm import cuda
 from hvdrl.comm.group import Group
 from hvdrl.errors import SyncError
 from hvdrl.fingerprint import checksum, fingerprint
@@ -160,11 +161,21 @@ def _overwrite(thing: Any, value: Any) -> None:
             thing.data.copy_(value)
     elif isinstance(thing, Optimizer):
         for param, state in zip(parameters(thing), value, strict=True):
-            thing.state.pop(param, None)
+            before = thing.state.pop(param, {})
             if state:
-                thing.state[param] = _place(state, param.device)
+                placed = _place(state, param.device).items()
+                thing.state[param] = {name: _into(before.get(name), new) for name, new in placed}
     else:
         normalisers.write(thing, value)
+
+
+def _into(old: Any, new: Any) -> Any:
+    """A tensor keeps its address where it can, since a CUDA graph may hold that."""
+    forms = [(t.shape, t.dtype, t.device) for t in (old, new) if isinstance(t, Tensor) and cuda.is_queued(t)]
+    if len(forms) < 2 or forms[0] != forms[1] or old.is_sparse or new.is_sparse:
+        return new
+    _overwrite(old, new)
+    return old
 
 
 def _place(state: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Makes optimizers distributed, through torch's step hooks. The optimizer objects stay as they are."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,18 +11,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hvdrl.comm.devices import device
+from hvdrl.comm import devices
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.errors import UnsupportedError, warn
 from hvdrl.frames import call_site
 from hvdrl.options import Options
 from hvdrl.plugins.patches import Patches
 from hvdrl.sync import finite, settings
+from hvdrl.sync.capture import Capture
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.flat import FlatGradients
+from hvdrl.sync.graphs import Graphs
 from hvdrl.sync.hooks import GradientHooks
-from hvdrl.sync.reducer import NEWS, Reducer
+from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
 from hvdrl.sync.tuning import StepTuning, gains_from_foreach
 from hvdrl.sync.walk import stack_roots, walk
@@ -49,6 +52,7 @@ class Events:
     optimizer_built: Callable[[], None]
     first_step: Callable[[], None]
     checked: Callable[[], None]
+    replayed: Callable[[], None]
     is_local: Callable[[Any], bool]
     """Not an event: whether a module holds a rank's own state, and is no part of the model."""
 
@@ -73,6 +77,7 @@ class Engine:
         self.replicas = Replicas(lockstep, self._discovery)
         self.reducer = Reducer(lockstep, self.replicas.name)
         GradientHooks(self, self.patches)
+        Graphs(self.patches, self.reducer, self._replaying)
         self.patches.wrap(Optimizer, "__init__", self._on_build)
         self.patches.wrap(Optimizer, "add_param_group", self._on_new_group)
         self.patches.on_undo(
@@ -101,6 +106,11 @@ class Engine:
                 tracked.gradients = self.reducer.gradients_of(params, compress)
             return tracked
         _require_supported(optimizer, params)
+        if self.reducer.capture:
+            raise UnsupportedError(
+                f"{call_site()}: hvdrl first meets this optimizer while a CUDA graph is being captured, when it "
+                "cannot send rank 0's parameters. Build the optimizer, and take a warm-up step, before the capture."
+            )
         label = tracked.label if tracked else f"optimizer {self._count + 1} ({type(optimizer).__name__})"
         sent = self.replicas.admit(f"distribute {label}", {label: optimizer})
         self._count += tracked is None
@@ -200,7 +210,7 @@ class Engine:
             loss = closure(*closure_args, **closure_kwargs)
             self._synchronize(optimizer, tracked)
             tracked.gradients.fresh = False
-            return self._mean_loss(loss)
+            return self.reducer.mean_loss(loss)
 
         if len(args) > 1:
             return (args[0], averaged_closure, *args[2:]), kwargs
@@ -212,10 +222,33 @@ class Engine:
             return
         self._tuning.restore()
         tracked.gradients.fresh = False
+        if capture := self.reducer.capture:
+            capture.optimizers.append(optimizer)
+        else:
+            self._count_step(optimizer)
+
+    def _count_step(self, optimizer: Optimizer) -> None:
         self._hold(optimizer)
         steps = self.reducer.steps = self.reducer.steps + 1
         if steps % self.options.check_every == 0 or steps - self.built_at in _EARLY_CHECKS:
             self.check()
+
+    @contextmanager
+    def _replaying(self, capture: Capture) -> Iterator[None]:
+        """What the hooks do around a step, for a CUDA graph that holds sums. The header comes first."""
+        for optimizer in capture.optimizers:
+            if id(optimizer) not in self._tracked:  # It was captured in an earlier job.
+                self.track(optimizer, force=True, late=False)
+        what = f"replay {capture.name}, which holds: {capture.sums[0]}"
+        flags = Notes.of(False, self._lockstep.confirm(what, (0, 0, self._news()))).flags
+        if capture.optimizers:
+            self._catch_up(flags)
+        self._events.replayed()
+        self.reducer.note_replay(capture)
+        yield
+        self._lockstep.watch_queued(what, capture.wires)
+        for optimizer in capture.optimizers:
+            self._count_step(optimizer)
 
     def _hold(self, optimizer: Optimizer) -> None:
         held = self._held[0]
@@ -224,16 +257,24 @@ class Engine:
             del held[next(iter(held))]
 
     def _synchronize(self, optimizer: Optimizer, tracked: Tracked) -> None:
-        news = NEWS if self._discovery and self._discovery.has_news() else 0
         digest = tracked.watch.digest(optimizer)
-        notes = self.reducer.average(tracked.gradients, f"step {tracked.label}", digest, news)
+        notes = self.reducer.average(tracked.gradients, f"step {tracked.label}", digest, self._news())
         if notes.settings_differ:
             self._agree_on_settings(optimizer, tracked)
-        if notes.flags & NEWS:
+        if not self.reducer.capture:
+            self._catch_up(notes.flags)
+        if getattr(optimizer, "found_inf", None) is None:  # With it, a fused optimizer skips the step itself.
+            self.reducer.require_finite(tracked.gradients, notes.summed)
+
+    def _news(self) -> int:
+        return NEWS if self._discovery and self._discovery.has_news() else 0
+
+    def _catch_up(self, flags: int) -> None:
+        """With what the script has built since the last step. It reads tensors, which a capture cannot."""
+        if flags & NEWS:
             self.replicas.admit("share new modules", {})
         if not self._looked_around:
             self._look_around()
-        self.reducer.require_finite(tracked.gradients)
 
     def _look_around(self) -> None:
         """At the first step after a new optimizer, when the script has built all that it trains with."""
@@ -253,16 +294,6 @@ class Engine:
                 "settings are used. If a scheduler follows a metric, give it hvdrl.mean(metric)."
             )
 
-    def _mean_loss(self, loss: Any) -> Any:
-        """A line search must see the same loss on every rank."""
-        scalar = isinstance(loss, (int, float)) or (isinstance(loss, Tensor) and loss.numel() == 1)
-        own = (loss.item() if isinstance(loss, Tensor) else loss) if scalar else None
-        losses = [x for x in self._lockstep.gather("average a closure's loss", own).values() if x is not None]
-        if not scalar:
-            return loss
-        mean = sum(losses) / len(losses)
-        return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
-
 
 def _require_supported(optimizer: Optimizer, params: list[Tensor]) -> None:
     if optimizer.defaults.get("differentiable"):
@@ -270,10 +301,4 @@ def _require_supported(optimizer: Optimizer, params: list[Tensor]) -> None:
             f"{call_site()}: {type(optimizer).__name__}(differentiable=True) is not supported, because averaging "
             "cuts the graph of the gradients. Write the inner update with torch.autograd.grad or torch.func."
         )
-    elsewhere = {str(param.device) for param in params if param.is_cuda} - {device()}
-    if elsewhere:
-        raise UnsupportedError(
-            f"{call_site()}: this rank's GPU is {device()}, but the optimizer has parameters on {min(elsewhere)}. "
-            "Put the model on hvdrl.device(), or start the script with `hvdrl run`, under which 'cuda:0' is each "
-            "rank's own GPU."
-        )
+    devices.require_own_gpu({param.device for param in params})

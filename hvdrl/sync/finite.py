@@ -1,13 +1,18 @@
 """Traces a gradient that is not finite to the rank that computed it."""
 
 import math
+import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hvdrl.errors import SyncError
+
+_NEVER = torch.iinfo(torch.int64).max
 
 
 class Origin(NamedTuple):
@@ -44,19 +49,43 @@ def error(origins: list[Origin]) -> SyncError:
 
 
 class DeviceLog:
-    """The same for GPU gradients, kept on the device and read at the replica check, so no step waits."""
+    """The same for a GPU's buffer, kept on the device and read at the replica check, so that no step waits.
 
-    def __init__(self) -> None:
-        self._first: Tensor | None = None  # Per gradient, the step at which it broke; 0 if it never has.
+    Its verdict is the host's: a gradient counts only if a step is taken while it is still broken.
+    """
 
-    def note(self, grads: Sequence[Tensor], step: int) -> None:
-        norms = torch._foreach_norm(list(grads), math.inf)
-        broken = torch.stack([norm.float() for norm in norms]).isfinite().logical_not_()
-        if self._first is None or len(self._first) != len(grads):
-            self._first = torch.zeros_like(broken, dtype=torch.int64)
-        self._first.masked_fill_(broken & (self._first == 0), step)
+    def __init__(self, flat: Tensor, params: Sequence[Tensor], sizes: Sequence[int]) -> None:
+        self.device = flat.device
+        self._flat = flat
+        self._params = [weakref.ref(param) for param in params]
+        self._ends = list(accumulate(sizes))
+        # The earliest fault, as its step times the buffer's length, plus its place in the buffer.
+        self._first = torch.full((), _NEVER, dtype=torch.int64, device=flat.device)
+        self._suspect: tuple[Tensor, Tensor] | None = None
 
-    def origins(self, rank: int, name: Callable[[int], str]) -> list[Origin]:
-        steps = [] if self._first is None else self._first.tolist()
-        found = [(step, index) for index, step in enumerate(steps) if step]
-        return [Origin(min(found)[0], rank, name(min(found)[1]))] if found else []
+    def scan(self) -> None:
+        """While the buffer holds this rank's own gradients. NaN counts as the largest value."""
+        peak, place = self._flat.abs().max(0)
+        self._suspect = peak < math.inf, place
+
+    def clear(self) -> None:
+        self._suspect = None
+
+    def commit(self, step: int | Tensor, look_again: bool) -> None:
+        """At a step. `look_again` if the script has had a chance to mend the mean, which the buffer holds."""
+        if self._suspect is None:
+            return
+        (fine, place), self._suspect = self._suspect, None
+        if look_again:
+            fine = fine | (self._flat.abs().max() < math.inf)
+        fault = (place + step * self._flat.numel()).masked_fill_(fine, _NEVER)
+        self._first.clamp_(max=fault)
+
+    def take(self, rank: int, name: Callable[[Tensor | None], str]) -> list[Origin]:
+        """Waits for the device."""
+        first = int(self._first)
+        if first == _NEVER:
+            return []
+        self._first.fill_(_NEVER)
+        step, place = divmod(first, self._flat.numel())
+        return [Origin(step, rank, name(self._params[bisect_right(self._ends, place)]()))]

@@ -1,6 +1,12 @@
-"""One flat buffer per device and dtype, of which the parameters' gradients are views."""
+"""Moves gradients into flat buffers and back.
+
+A script or a CUDA graph may hold a gradient and write the next one into it, so `.grad` stays the tensor that
+it is. The exception is a CPU gradient that lasts from step to step and that nothing else holds: it is replaced
+by a view of the buffer, which saves its memory and both copies.
+"""
 
 import operator
+import sys
 import weakref
 import zlib
 from collections import defaultdict
@@ -10,60 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdrl.comm import cuda
+from hvdrl.sync.buffer import Buffer
+
 ABSENT, DENSE, SPARSE = range(3)
 _GRAD = operator.attrgetter("grad")
-_ALIGNMENT = 8  # Elements. Vectorised GPU kernels want aligned gradients.
-
-
-class Buffer:
-    """The gradients of one device and dtype."""
-
-    def __init__(self, params: Sequence[Tensor], compress: bool) -> None:
-        sizes = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
-        with torch.inference_mode(False):
-            self.flat = torch.zeros(max(sum(sizes), 1), dtype=params[0].dtype, device=params[0].device)
-            self.views = []
-            offset = 0
-            for param, size in zip(params, sizes, strict=True):
-                strides = torch.empty_like(param, device="meta").stride()
-                # `detach` keeps the shared version counter, and lets `grad.detach_()` work.
-                self.views.append(self.flat.as_strided(param.shape, strides, offset).detach())
-                offset += size
-            self._real = torch.view_as_real(self.flat).flatten() if self.flat.is_complex() else self.flat
-            # MPI has no 16-bit floats, Horovod has no bfloat16, and a sum in either loses digits.
-            dtype = torch.float16 if compress else torch.promote_types(self._real.dtype, torch.float32)
-            direct = dtype == self._real.dtype and not compress
-            self._wire = self._real if direct else torch.empty_like(self._real, dtype=dtype)
-        self._compress = compress
-        self._averaged_at = -1
-
-    @property
-    def averaged(self) -> bool:
-        """Whether nothing has written to the gradients since `seal`. A backward pass counts as a write."""
-        return self.flat._version == self._averaged_at
-
-    def seal(self) -> None:
-        self._averaged_at = self.flat._version
-
-    def load(self, ranks: int) -> Tensor:
-        """The tensor to sum over the ranks."""
-        if self._wire is not self._real:
-            # Compressed values are divided before the sum, which could overflow.
-            torch.div(self._real, ranks if self._compress else 1, out=self._wire)
-        return self._wire
-
-    def store(self, ranks: int, active: int) -> None:
-        """Turn that sum into the mean over the active ranks."""
-        if self._wire is self._real:
-            self._real.div_(active)
-        elif self._compress:
-            self._real.copy_(self._wire).mul_(ranks / active)
-        else:
-            self._real.copy_(self._wire.div_(active))
 
 
 class FlatGradients:
-    """The buffers of one list of parameters. It keeps no parameter alive."""
+    """The buffers of one list of parameters. It keeps no parameter alive, and no gradient."""
 
     def __init__(self, params: Sequence[Tensor], number: int, compress: bool) -> None:
         self.number = number
@@ -74,9 +35,12 @@ class FlatGradients:
         self.kinds = b""
         """Of the gradients, at the latest average."""
         self.layout = ""
+        self.compress = compress
         self._refs = [weakref.ref(param) for param in params]
         self._pointers = [-1] * len(params)
-        self.compress = compress
+        self._copied: dict[int, weakref.ref[Tensor]] = {}  # By position, as are the next two.
+        self._adopted: dict[int, weakref.ref[Tensor]] = {}
+        self._versions: dict[int, int] = {}
 
     def params(self) -> list[Tensor | None]:
         return [ref() for ref in self._refs]
@@ -86,61 +50,88 @@ class FlatGradients:
         self.fresh = True
         for buffer in self.buffers:
             buffer.seal()
+        self._versions = {index: grad._version for index, grad in self._copies().items()}
 
     def is_averaged(self, params: Sequence[Tensor | None]) -> bool:
         if not self.fresh or not all(buffer.averaged for buffer in self.buffers):
             return False
-        for param, view, kind in zip(params, self.views, self.kinds, strict=True):
+        for index, (param, kind) in enumerate(zip(params, self.kinds, strict=True)):
             grad = None if param is None else param.grad
-            if grad is None or view is None:
-                if kind or grad is not None:
+            if grad is None:
+                if kind:
                     return False
-            elif grad.is_sparse or grad.data_ptr() != view.data_ptr():
+            elif index in self._copied:
+                if grad is not self._copied[index]() or grad._version != self._versions.get(index):
+                    return False
+            elif not kind or grad.is_sparse or grad.data_ptr() != self._pointers[index]:
                 return False
         return True
 
     def gather(self, params: Sequence[Tensor | None]) -> bytes:
-        """Move the gradients into the buffers, with zeros for missing ones. Returns each one's kind."""
+        """Put the gradients into the buffers, with zeros for missing ones. Returns each one's kind."""
+        before, self._copied = self._copied, {}
         if self._are_in_place(params):
             return bytes([DENSE]) * len(params)
         kinds = bytearray(len(params))
-        moved: list[tuple[Tensor, Tensor, Tensor]] = []
-        missing = []
+        missing, targets, sources, lasting = [], [], [], []
         for index, (param, view, pointer) in enumerate(zip(params, self.views, self._pointers, strict=True)):
             if param is None:
                 continue
             grad = param.grad
             if grad is not None:
                 kinds[index] = SPARSE if grad.is_sparse else DENSE
-                if kinds[index] == DENSE and view is not None and grad.data_ptr() == pointer:
+                if kinds[index] == DENSE and grad.data_ptr() == pointer:
                     continue
             elif view is None and not _trainable(param):
                 continue
-            if view is None or (view.shape, view.dtype, view.device) != (
-                param.shape,
-                param.dtype,
-                param.device,
-            ):
+            if view is None or _form(view) != _form(param) or (self._adopted and self._is_kept(index, grad)):
                 self._lay_out(params)
                 return self.gather(params)
             if grad is None:
                 missing.append(view)
-            else:
-                moved.append((param, view, grad.to_dense() if grad.is_sparse else grad))
+                continue
+            targets.append(view)
+            sources.append(grad.to_dense() if grad.is_sparse else grad)
+            if kinds[index] == DENSE:
+                ref = self._copied[index] = weakref.ref(_writable_gradient(param))
+                if before.get(index) is ref and not cuda.is_queued(view):
+                    lasting.append((index, param, view))
         if missing:
             torch._foreach_zero_(missing)
-        if moved:
-            with torch.no_grad():
-                torch._foreach_copy_([view for _, view, _ in moved], [grad for _, _, grad in moved])
-            for param, view, _ in moved:
-                param.grad = view
+        _copy(targets, sources)
+        sources, grad = [], None  # They would count as holders.
+        for index, param, view in lasting:
+            if _is_unheld(param):
+                # Not the view itself, whose `.data` a module's `.to()` would replace.
+                alias = param.grad = view.detach()
+                self._adopted[index] = weakref.ref(alias)
+                del self._copied[index]
         return bytes(kinds)
+
+    def scatter(self) -> None:
+        """Copy the buffers back into the gradients that `gather` copied."""
+        copies = self._copies()
+        _copy(list(copies.values()), [self.views[index] for index in copies])
 
     def hand_out(self, params: Sequence[Tensor | None], kinds: bytes) -> None:
         """Give each parameter the kind of gradient that it had on any rank."""
-        for param, view, kind in zip(params, self.views, kinds, strict=True):
-            if param is not None and view is not None and kind != ABSENT:
-                param.grad = view.to_sparse(1) if kind == SPARSE else view
+        for index, (param, view, kind) in enumerate(zip(params, self.views, kinds, strict=True)):
+            if param is None or view is None:
+                continue
+            if kind == SPARSE:
+                param.grad = view.to_sparse(1)
+            elif kind == DENSE and param.grad is None:
+                param.grad = view.clone()
+                self._copied[index] = weakref.ref(_writable_gradient(param))
+
+    def _copies(self) -> dict[int, Tensor]:
+        return {index: grad for index, ref in self._copied.items() if (grad := ref()) is not None}
+
+    def _is_kept(self, index: int, grad: Tensor | None) -> bool:
+        """Whether the script has kept a view that was once the gradient, which must then keep its values."""
+        ref = self._adopted.pop(index, None)
+        alias = ref() if ref else None
+        return alias is not None and alias is not grad
 
     def _are_in_place(self, params: Sequence[Any]) -> bool:
         """The usual case after `zero_grad(set_to_none=False)`, tested without a Python loop."""
@@ -158,6 +149,7 @@ class FlatGradients:
             ):
                 groups[param.device.type, param.dtype, param.device][index] = param
         self.buffers = [Buffer(list(group.values()), self.compress) for group in groups.values()]
+        self._adopted.clear()
         for group, buffer in zip(groups.values(), self.buffers, strict=True):
             for index, view in zip(group, buffer.views, strict=True):
                 self.views[index], self._pointers[index] = view, view.data_ptr()
@@ -167,3 +159,49 @@ class FlatGradients:
 
 def _trainable(param: Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _copy(targets: list[Tensor], sources: list[Any]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+
+
+def _writable_gradient(param: Any) -> Tensor:
+    """One that is expanded, or from inference mode, cannot take the mean. Nor can the script write to it."""
+    grad = param.grad
+    if grad.is_inference() or (not grad.is_contiguous() and 0 in grad.stride()):
+        with torch.inference_mode(False):
+            grad = param.grad = grad.clone()
+    return grad
+
+
+def _holders(param: Any) -> tuple[int, int, int]:
+    """References to its gradient: from Python, from C++, and through other views of the same memory."""
+    grad = param.grad
+    return (
+        sys.getrefcount(grad),
+        grad._use_count(),
+        torch._C._storage_Use_Count(grad.untyped_storage()._cdata),
+    )
+
+
+def _is_unheld(param: Any) -> bool:
+    if _holders(param) != _UNHELD or param.grad.requires_grad:
+        return False
+    storage = param.grad.untyped_storage()
+    return storage.resizable() and not storage.is_shared()  # Or else NumPy or another process knows it.
+
+
+def _count_unheld() -> tuple[int, int, int]:
+    with torch.inference_mode(False):
+        param = torch.zeros(1, device="cpu")
+        param.grad = torch.zeros(1, device="cpu")
+    return _holders(param)
+
+
+_UNHELD = _count_unheld()

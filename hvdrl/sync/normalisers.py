@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hvdrl.comm import cuda
+
 _FIELDS = ("count", "mean", "var")
 
 
@@ -47,6 +49,10 @@ def write(normaliser: object, moments: Moments) -> None:
         new: Any
         if isinstance(old, torch.Tensor):
             new = torch.as_tensor(value).to(old)
+            if cuda.is_queued(old) and new.shape == old.shape:  # A CUDA graph may hold its address.
+                with torch.inference_mode(old.is_inference()):
+                    old.data.copy_(new)
+                continue
         elif isinstance(old, (np.ndarray, np.floating)) and old.dtype.kind == "f":
             new = value.astype(old.dtype)[()]
         elif value.ndim == 0:

@@ -2,20 +2,23 @@
 
 import functools
 import operator
-import weakref
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdrl.comm.lockstep import Lockstep
+from hvdrl.comm import cuda
+from hvdrl.comm.lockstep import NO_NOTES, Lockstep, Summed
 from hvdrl.comm.transports import Rows
 from hvdrl.errors import UnsupportedError, warn
 from hvdrl.fingerprint import checksum
+from hvdrl.frames import call_site
 from hvdrl.sync import finite
+from hvdrl.sync.capture import Capture
 from hvdrl.sync.flat import SPARSE, FlatGradients
 
 NEWS, _BROKEN = 1, 2
@@ -25,16 +28,17 @@ Cover = list[tuple[FlatGradients, bytes]]
 
 
 class Notes(NamedTuple):
-    """What the ranks wrote in the header's three free words: two digests, and flags."""
+    """Whether there was a sum, and what the ranks wrote in the header's free words: two digests, and flags."""
 
+    summed: bool
     kinds_differ: bool
     settings_differ: bool
     flags: int
 
     @classmethod
-    def of(cls, rows: Rows) -> "Notes":
+    def of(cls, summed: bool, rows: Rows) -> "Notes":
         kinds, settings, flags = zip(*rows, strict=True)
-        return cls(len(set(kinds)) > 1, len(set(settings)) > 1, functools.reduce(operator.or_, flags))
+        return cls(summed, len(set(kinds)) > 1, len(set(settings)) > 1, functools.reduce(operator.or_, flags))
 
 
 class Reducer:
@@ -49,9 +53,8 @@ class Reducer:
         self._first_digest: int | None = None
         self._covers: dict[tuple[int, ...], Cover] = {}
         self._suspects: dict[FlatGradients, list[finite.Origin]] = {}
-        self._device_logs: weakref.WeakKeyDictionary[FlatGradients, finite.DeviceLog] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._committed: dict[finite.DeviceLog, None] = {}  # Since the last check.
+        self._captures: dict[int, Capture] = {}  # By thread.
 
     def gradients_of(self, params: Sequence[Tensor], compress: bool = False) -> FlatGradients:
         """The buffers for these parameters.
@@ -103,6 +106,24 @@ class Reducer:
         }
         return list(params.values())
 
+    @property
+    def capture(self) -> Capture | None:
+        """Of the CUDA graph that this thread is capturing."""
+        return self._captures.get(threading.get_ident()) if self._captures else None
+
+    def begin_capture(self) -> None:
+        self._captures[threading.get_ident()] = Capture()
+        self.doubt_all()
+
+    def end_capture(self) -> Capture | None:
+        """What was captured has not run, so nothing is averaged yet."""
+        self.doubt_all()
+        return self._captures.pop(threading.get_ident(), None)
+
+    def doubt_all(self) -> None:
+        for gradients in self._sets:
+            gradients.fresh = False
+
     def average(
         self, gradients: FlatGradients, what: str, settings: int = 0, flags: int = 0, scaled: bool = False
     ) -> Notes:
@@ -112,15 +133,20 @@ class Reducer:
         kinds, origin = self._prepare(gradients, params, scaled) if needed else (gradients.kinds, None)
         own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
 
+        def load() -> list[Tensor]:
+            if not needed:  # Another rank has gone through one more backward pass.
+                gradients.gather(params)
+            return [buffer.load(lockstep.size) for buffer in gradients.buffers]
+
         start, waited = perf_counter(), lockstep.seconds_waiting
-        # Loaded even if not needed here, since another rank may have gone through another backward pass.
-        wires = [buffer.load(lockstep.size) for buffer in gradients.buffers]
-        done, rows = lockstep.sum(f"{what} (shapes {gradients.layout})", wires, needed, own)
-        for buffer in gradients.buffers if done else ():
-            buffer.store(lockstep.size, len(rows))
+        done, rows = self._sum(f"{what} (shapes {gradients.layout})", load, needed, own)
+        if done:
+            for buffer in gradients.buffers:
+                buffer.store(lockstep.size, len(rows))
+            gradients.scatter()
         lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)
 
-        notes = Notes(False, False, own[-1]) if rows.count(own) == len(rows) else Notes.of(rows)
+        notes = Notes(done, False, False, own[-1]) if rows.count(own) == len(rows) else Notes.of(done, rows)
         if not done:
             return notes
         if notes.kinds_differ:
@@ -133,46 +159,97 @@ class Reducer:
         if notes.flags & _BROKEN:
             found = lockstep.gather("trace a gradient that is not finite", origin).values()
             self._suspects[gradients] = [origin for origin in found if origin]
+        for log in _logs(gradients) if scaled or not needed else ():
+            log.clear()
+        if capture := self.capture:
+            capture.buffers += gradients.buffers
         gradients.seal()
         return notes
 
-    def require_finite(self, gradients: FlatGradients) -> None:
-        """Raise only at the step: until then the script may still clip the gradients or skip them."""
+    def mean_loss(self, loss: Any) -> Any:
+        """A line search must see the same loss on every rank. One that is on a GPU stays there."""
+        lockstep, what = self._lockstep, "average a closure's loss"
+        is_tensor = isinstance(loss, Tensor) and loss.numel() == 1
+        queued = is_tensor and cuda.is_queued(loss)
+        own = loss if isinstance(loss, (int, float)) else loss.item() if is_tensor and not queued else None
+        ranks = lockstep.gather(what, (queued, own)).values()
+        if all(queued for queued, _ in ranks):
+            total = loss.detach().to(torch.float64, copy=True).reshape(1)
+            summed = self._sum(what, lambda: [total], True)
+            return (total / len(summed.notes)).to(loss.dtype).reshape(loss.shape)
+        if any(queued for queued, _ in ranks):
+            own = loss.item() if queued else own
+            ranks = lockstep.gather(what, (False, own)).values()
+        if own is None:
+            return loss
+        losses = [value for _, value in ranks if value is not None]
+        mean = sum(losses) / len(losses)
+        return torch.full_like(loss, mean) if is_tensor else mean
+
+    def require_finite(self, gradients: FlatGradients, just_averaged: bool) -> None:
+        """Called at the step: until then the script may still clip the gradients or skip them."""
         origins = self._suspects.pop(gradients, None)
         if origins and finite.first_broken([p.grad for p in gradients.params() if p is not None]) is not None:
             raise finite.error(origins)
+        if logs := _logs(gradients):
+            if not just_averaged:
+                gradients.gather(gradients.params())
+                gradients.seal()
+            for log in logs:
+                capture = self.capture
+                log.commit(capture.step(log.device) if capture else self.steps + 1, not just_averaged)
+            self._committed.update(dict.fromkeys(logs))
+
+    def note_replay(self, capture: Capture) -> None:
+        capture.set_clock(self.steps)
+        self._committed.update(dict.fromkeys(buffer.log for buffer in capture.buffers if buffer.log))
 
     def device_faults(self) -> list[finite.Origin]:
-        found = []
-        for gradients, log in self._device_logs.items():
-            pairs = zip(gradients.params(), gradients.views, strict=True)
-            names = [self._name(param) for param, view in pairs if view is not None]
-            found += log.origins(self._lockstep.rank, names.__getitem__)
-        return found
+        logs, self._committed = self._committed, {}
+        return [origin for log in logs for origin in log.take(self._lockstep.rank, self._name)]
+
+    def _sum(
+        self, what: str, load: Callable[[], list[Tensor]], needed: bool, notes: Sequence[int] = NO_NOTES
+    ) -> Summed:
+        capture = self.capture
+        if capture is None:
+            return self._lockstep.sum(what, load, needed, notes)
+        if self._lockstep.no_capture:
+            raise UnsupportedError(
+                f"{call_site()}: a CUDA graph cannot hold the average of the gradients, because "
+                f"{self._lockstep.no_capture}. Or capture only the forward and backward passes, and clip and "
+                "step outside the graph."
+            )
+
+        def load_and_record() -> list[Tensor]:
+            capture.sums.append(what)
+            capture.wires += (wires := load())
+            return wires
+
+        return self._lockstep.sum(f"capture and later {what}", load_and_record, needed, notes, captured=True)
 
     def _prepare(
         self, gradients: FlatGradients, params: Sequence[Tensor | None], scaled: bool
     ) -> tuple[bytes, finite.Origin | None]:
         """Collect this rank's gradients, and look at them while they are still its own."""
         kinds = gradients.gather(params)
-        if self.expect_distinct:
+        logs = _logs(gradients)
+        if logs and not self.capture and cuda.is_capturing(logs[0].device):
+            raise UnsupportedError(
+                f"{call_site()}: this step is part of a CUDA graph whose capture hvdrl did not see begin, so its "
+                "replays would not be averaged. Capture it with torch.cuda.graph, inside the job and in this thread."
+            )
+        if self.expect_distinct and not self.capture:
             self.expect_distinct = False
             self._first_digest = _digest(gradients)
-        if all(buffer.flat.is_cpu for buffer in gradients.buffers):
-            if not scaled and any(finite.may_be_broken(buffer.flat) for buffer in gradients.buffers):
-                index = finite.first_broken(gradients.views)
-                if index is not None:
-                    return kinds, finite.Origin(
-                        self.steps + 1, self._lockstep.rank, self._name(params[index])
-                    )
-        elif torch.cuda.is_current_stream_capturing():
-            raise UnsupportedError(
-                "A gradient step captured in a CUDA graph is replayed without Python, so it would never be "
-                "averaged. Capture the forward and backward passes only, and clip and step outside the graph."
-            )
-        elif not scaled:
-            log = self._device_logs.setdefault(gradients, finite.DeviceLog())
-            log.note([view for view in gradients.views if view is not None], self.steps + 1)
+        if scaled:
+            return kinds, None
+        for log in logs:
+            log.scan()
+        if any(finite.may_be_broken(buffer.flat) for buffer in gradients.buffers if not buffer.log):
+            index = finite.first_broken(gradients.views)
+            if index is not None:
+                return kinds, finite.Origin(self.steps + 1, self._lockstep.rank, self._name(params[index]))
         return kinds, None
 
     def warn_if_identical(self) -> None:
@@ -184,6 +261,10 @@ class Reducer:
                 "and more ranks add nothing. Give each its part with hvdrl.shard(), or add hvdrl.rank() to the "
                 "seed of the generator that draws the samples."
             )
+
+
+def _logs(gradients: FlatGradients) -> list[finite.DeviceLog]:
+    return [buffer.log for buffer in gradients.buffers if buffer.log]
 
 
 def _digest(gradients: FlatGradients) -> int | None:

@@ -9,7 +9,7 @@ import torch
 import hvdrl
 from tests.support.models import of_rank, weight
 
-pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"], job=False)
+pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo", "nccl"], job=False)
 
 
 def step(optimizer, w):

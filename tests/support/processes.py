@@ -27,13 +27,13 @@ def slow(*values):
 
 
 def horovodrun(ranks, via="mpi"):
-    """The command prefix and the variables for one of the three ways that gradients travel."""
+    """The command prefix and the variables for one of the ways that gradients travel: a launcher or a transport."""
     command = [str(BIN / "horovodrun"), "-np", str(ranks), *(["--gloo"] if via == "gloo" else [])]
-    return [*command, sys.executable], {"HVDRL_TRANSPORT": "horovod"} if via == "horovod" else {}
+    return [*command, sys.executable], {} if via in ("mpi", "gloo") else {"HVDRL_TRANSPORT": via}
 
 
 def hvdrl_run(ranks, via="mpi"):
-    flags = {"mpi": [], "horovod": ["--transport", "horovod"], "gloo": ["--gloo"]}[via]
+    flags = {"mpi": [], "gloo": ["--gloo"]}.get(via, ["--transport", via])
     return [*HVDRL, "run", "-np", str(ranks), *flags]
 
 
@@ -78,6 +78,8 @@ class Launch:
         clean = {k: v for k, v in os.environ.items() if not k.startswith(("HVDRL_", "MLFLOW_", "PYTEST_"))}
         quiet = {
             "MLFLOW_DISABLE_TELEMETRY": "true",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
             "WANDB_MODE": "offline",
             "WANDB_ERROR_REPORTING": "false",
         }

@@ -1,6 +1,6 @@
 """Runs tests marked `ranks` on real ranks, many to a launch.
 
-    @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"], batch="split")
+    @pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo", "nccl"], batch="split")
 
 The test's body runs on every rank, in a folder that they share, inside a job with the given options;
 `job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs. It passes if it passes on every
@@ -18,6 +18,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 import hvdrl
 from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
@@ -25,7 +26,7 @@ from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
 SECONDS_PER_TEST = 240
 _HARNESS_ARGUMENTS = ("via", "usual", "job", "gpu")
-_USUAL = ("mpi2", "horovod2", "gloo2")
+_USUAL = ("mpi2", "horovod2", "gloo2", "nccl2")
 _verdicts, _seconds = {}, {}
 
 
@@ -71,7 +72,10 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def _launch_of(item):
     mark = item.get_closest_marker("ranks")
-    return mark and (item.callspec.params["world"], mark.kwargs.get("gpu"))
+    return mark and (
+        item.callspec.params["world"],
+        mark.kwargs.get("gpu", False) and torch.cuda.is_available(),
+    )
 
 
 def _run_on_ranks(items):
@@ -95,7 +99,7 @@ def _run_on_ranks(items):
             *files,
         ]
         env |= {"RANK_TEST_RESULTS": str(folder), "HVDRL_TRACKING": "0", "PYTHONPATH": str(ROOT)}
-        if items[0].get_closest_marker("ranks").kwargs.get("gpu"):
+        if _launch_of(items[0])[1]:
             env |= gpu_variables(ranks)
         ended = Launch(command, folder, env).wait(timeout=1500)
         reports = [
@@ -120,6 +124,8 @@ def pytest_collection_modifyitems(items):
     if RESULTS:
         by_id = {item.nodeid: item for item in items}
         items[:] = [by_id[name] for name in json.loads(Path(RESULTS, "tests.json").read_text())]
+        if os.environ.get("HVDRL_SHARE_GPUS") == "True":  # They then take the route of ranks with a GPU each.
+            os.environ["NCCL_HOSTID"] = f"test-rank-{hvdrl.rank()}"
         gc.freeze()  # Each job scans the heap for generators, and the libraries' objects are most of it.
 
 

@@ -20,7 +20,7 @@ from tests.support.models import (
     weight,
 )
 
-pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
+pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo", "nccl"])
 
 
 def backward(tensor, *gradients):
@@ -271,3 +271,81 @@ def test_a_copied_optimizer_is_distributed_too(clone):
         optimizer.step()
     assert_same_everywhere(net)
     assert not torch.equal(before, net[0].weight)
+
+
+@pytest.mark.parametrize("hold", [lambda g: g, torch.Tensor.detach, lambda g: g.view(-1), torch.Tensor.numpy])
+@pytest.mark.parametrize("from_step", [0, 3])
+def test_a_gradient_that_the_script_keeps_and_writes_into(hold, from_step):
+    w = weight(0.0)
+    optimizer = torch.optim.SGD([w], lr=1)
+    for _ in range(from_step):
+        backward(w, [1], [-1])
+        optimizer.step()
+    backward(w, [1], [3])
+    kept = hold(w.grad)
+    for scale in (1, 10, 100):
+        kept[0] = scale * of_rank(1, 3)
+        optimizer.step()
+    assert (w.item(), kept[0]) == (-222, 200)
+
+
+def test_gradients_that_are_views_of_the_scripts_own_buffer():
+    a, b, flat = weight(0.0), weight(0.0), torch.zeros(2, dtype=torch.float64)
+    optimizer = torch.optim.SGD([a, b], lr=1)
+    a.grad, b.grad = flat.split(1)
+    for scale in (1, 10, 100):
+        flat.fill_(scale * of_rank(1, 3))
+        optimizer.step()
+    assert (a.item(), b.item()) == (-222, -222)
+
+
+@pytest.mark.parametrize("from_step", [1, 3])
+def test_an_old_gradient_keeps_its_values(from_step):
+    w = weight(0.0)
+    optimizer = torch.optim.SGD([w], lr=1)
+    for _ in range(from_step):
+        optimizer.zero_grad(set_to_none=False)
+        backward(w, [1], [3])
+        optimizer.step()
+    old = w.grad
+    optimizer.zero_grad()
+    backward(w, [10], [30])
+    optimizer.step()
+    assert (old.item(), w.grad.item()) == (2, 20)
+
+
+def test_gradients_that_last_share_the_buffers_memory():
+    net = mlp(2, 1)
+    optimizer = torch.optim.SGD(net.parameters())
+    for step in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        net(samples(step, 2)).sum().backward()
+        optimizer.step()
+    assert len({param.grad.untyped_storage().data_ptr() for param in net.parameters()}) == 1
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_model_that_changes_its_dtype_between_steps(set_to_none):
+    net = nn.Linear(1, 1, bias=False)
+    optimizer, start = torch.optim.SGD(net.parameters(), lr=1), net.weight.item()
+    for step in range(7):
+        optimizer.zero_grad(set_to_none)
+        backward(net.weight, [1], [3])
+        optimizer.step()
+        assert_same_everywhere(net)
+        if step >= 2:
+            net.double()
+        if step in (2, 3, 5):
+            net.float()
+    assert net.weight.item() == pytest.approx(start - 14)
+
+
+def test_gradients_that_cannot_be_written_to():
+    a, b = weight(0.0, 0.0), weight(0.0)
+    optimizer = torch.optim.SGD([a, b], lr=1)
+    (a.grad,) = torch.autograd.grad(a.sum() * of_rank(1, 3), a)
+    with torch.inference_mode():
+        b.grad = torch.full_like(b, of_rank(10, 30))
+    assert (a.grad.stride(), b.grad.is_inference()) == ((0,), True)
+    optimizer.step()
+    assert (a.tolist(), b.item()) == ([-2, -2], -20)

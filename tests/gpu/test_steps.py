@@ -1,0 +1,241 @@
+"""Eager steps on the GPU's route."""
+
+import re
+import time
+
+import pytest
+import torch
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import hvdrl
+from hvdrl.comm import cuda
+from tests.gpu.support import (
+    HAS_GPU,
+    needs_gpu,
+    never_waiting,
+    on_ranks,
+    on_ranks_without_job,
+    own,
+    side_stream,
+    transports,
+    weight,
+)
+from tests.support.models import assert_matches_one_process, assert_same_everywhere, mlp, of_rank, samples
+
+pytestmark = pytest.mark.usefixtures("device")
+every_transport = transports("horovod", "nccl", "host")
+
+
+@on_ranks
+@every_transport
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_steps_of_one_process(device, transport, fused):
+    def train(batch):
+        net = mlp(3, 4, 1).to(device)
+        optimizer = torch.optim.Adam(net.parameters(), lr=0.01, fused=fused)
+        for step in range(12):
+            optimizer.zero_grad(set_to_none=step < 6)
+            net(batch(step, 3).to(device)).square().mean().backward()
+            clip_grad_norm_(net.parameters(), 0.1)
+            optimizer.step()
+        return [param.cpu() for param in net.parameters()]
+
+    assert_matches_one_process(train)
+
+
+@on_ranks
+@transports("horovod", "nccl")
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_step_does_not_wait_for_the_device(device, transport, closure):
+    net = mlp(3, 1, dtype=torch.float32).to(device)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    x = samples(0, 3, dtype=torch.float32).to(device)
+
+    def backward():
+        optimizer.zero_grad()
+        loss = net(x).square().sum()
+        loss.backward()
+        clip_grad_norm_(net.parameters(), 1)
+        return loss
+
+    def step():
+        return optimizer.step(backward) if closure else (backward(), optimizer.step())[0]
+
+    step()
+    with never_waiting():
+        losses = [step() for _ in range(5)]
+    assert_same_everywhere([*net.parameters(), *(losses if closure else ())])
+    with pytest.raises(RuntimeError, match="synchronizing"), never_waiting():
+        losses[0].item()
+
+
+@needs_gpu
+@on_ranks
+@transports("horovod", "nccl")
+@pytest.mark.parametrize("aside", [False, True])
+def test_the_host_runs_ahead_of_the_sum(transport, aside):
+    """torch's debug mode cannot see a wait inside Horovod or NCCL, nor a sum that overtakes its gradient."""
+    w, factor = weight(0.0), own(1.0, 3.0)
+    optimizer = torch.optim.SGD([w], lr=1)
+
+    def step(cycles):
+        optimizer.zero_grad()
+        torch.cuda._sleep(cycles)
+        (w * factor).sum().backward()
+        optimizer.step()
+        return torch.cuda.current_stream().query()
+
+    with side_stream() if aside else torch.cuda.stream(None):
+        step(1), step(1)
+        assert not step(10**9)
+    assert w.item() == -6
+
+
+@on_ranks
+@every_transport
+def test_the_summary_names_the_transport_and_why(transport, capfd):
+    w = weight(0.0)
+    optimizer = torch.optim.SGD([w], lr=1)
+    (w * own(1.0, 3.0)).sum().backward()
+    optimizer.step()
+    on_gpus = {
+        "horovod": "Horovod (NCCL)",
+        "nccl": "torch.distributed (NCCL)",
+        "host": "through the host's memory",
+    }
+    on_cpus = {"horovod": "Horovod (MPI)", "nccl": "torch.distributed (Gloo)", "host": "mpi4py"}
+    name = (on_gpus if HAS_GPU else on_cpus)[transport]
+    assert f"{name}, as transport='{transport}' asks" in hvdrl.gather(capfd.readouterr().err)[0]
+    assert w.item() == -2
+
+
+@on_ranks
+@every_transport
+def test_fp16_compression(transport):
+    w = weight(0.0)
+    optimizer = hvdrl.DistributedOptimizer(torch.optim.SGD([w], lr=1), compression="fp16")
+    (w * of_rank(40_000.0, 60_000.0)).sum().backward()
+    optimizer.step()
+    assert w.item() == pytest.approx(-50_000, rel=1e-3)
+
+
+@on_ranks_without_job
+@every_transport
+def test_a_rank_that_has_finished_adds_zeros(transport):
+    w = weight(0.0)
+
+    @hvdrl.distribute
+    def train():
+        optimizer = torch.optim.SGD([w], lr=1)
+        for _ in range(of_rank(5, 3)):
+            optimizer.zero_grad()
+            (w * of_rank(1, 3)).sum().backward()
+            optimizer.step()
+
+    train()
+    assert w.item() == -8
+
+
+@on_ranks
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_model_that_visits_the_host_between_steps(device, set_to_none):
+    net = torch.nn.Linear(1, 1, bias=False, device=device)
+    optimizer, start = torch.optim.SGD(net.parameters(), lr=1), net.weight.item()
+    for _ in range(4):
+        optimizer.zero_grad(set_to_none)
+        net(own([1.0], [3.0])).sum().backward()
+        optimizer.step()
+        assert_same_everywhere(net)
+        net.to("cpu", torch.float64).to(device, torch.float32)
+    assert net.weight.item() == pytest.approx(start - 8)
+
+
+@on_ranks
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skips(device, fused):
+    w, scaler = weight(0.0), torch.amp.GradScaler(torch.device(device).type, init_scale=4.0)
+    optimizer = torch.optim.SGD([w], lr=1, fused=fused)
+    for gradient in (torch.inf, 3.0):
+        optimizer.zero_grad()
+        scaler.scale((w * of_rank(1.0, gradient)).sum()).backward()
+        scaler.unscale_(optimizer)
+        w.grad.mul_(2)
+        scaler.step(optimizer)
+        scaler.update()
+    hvdrl.assert_in_sync()
+    assert (w.item(), scaler.get_scale()) == (-4, 2)
+
+
+def skip(w):
+    return clip_grad_norm_([w], 100).isfinite()
+
+
+def clip_by_value(w):
+    clip_grad_value_([w], 5)
+    return True
+
+
+def mend_unseen(w):
+    clip_grad_norm_([w], 100)
+    w.grad.data.nan_to_num_(7)
+    return True
+
+
+@on_ranks
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(("before_step", "result"), [(skip, -2), (clip_by_value, -7), (mend_unseen, -9)])
+def test_a_gradient_that_is_skipped_or_mended_is_no_fault(before_step, result, on_host, monkeypatch):
+    if on_host:
+        monkeypatch.setattr(cuda, "is_queued", lambda tensor: False)
+    w = torch.zeros(1, device="cpu" if on_host else hvdrl.device(), requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=1)
+    for gradient in (torch.inf, 3.0):
+        optimizer.zero_grad()
+        (w * of_rank(1.0, gradient)).sum().backward()
+        if before_step(w):
+            optimizer.step()
+    hvdrl.assert_in_sync()
+    assert w.item() == result
+
+
+@on_ranks_without_job
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_gradient_that_is_not_finite_is_traced_at_the_check(clip):
+    @hvdrl.distribute
+    def train():
+        first, second = weight(*[0.0] * 9), weight(0.0, 0.0)
+        optimizer = torch.optim.SGD([first, second], lr=1)
+        for step in range(1, 11):
+            optimizer.zero_grad()
+            (first.square().sum() + second[0] * of_rank(1.0, torch.nan if step == 3 else 2.0)).backward()
+            if clip:
+                clip_grad_norm_([first, second], 1)
+            optimizer.step()
+
+    with pytest.raises(
+        hvdrl.SyncError, match=r"^Rank 1 computed .* not finite at step 3, for .*(second|\[1\])"
+    ):
+        train()
+
+
+@on_ranks_without_job
+def test_a_sum_that_the_device_does_not_finish_is_reported(capfd, monkeypatch):
+    @hvdrl.distribute(warn_after=0.3)
+    def train():
+        w, factor = weight(0.0), own(1.0, 3.0)
+        optimizer = torch.optim.SGD([w], lr=1)
+        for stall in (False, True):
+            optimizer.zero_grad()
+            (w * factor).sum().backward()
+            if stall and HAS_GPU:
+                torch.cuda._sleep(4 * 10**9)
+            elif stall:
+                end = time.monotonic() + 2
+                monkeypatch.setattr(cuda, "marker", lambda device, end=end: lambda: time.monotonic() > end)
+            optimizer.step()
+        time.sleep(2)
+        return w.item()
+
+    assert train() == -4
+    report = r"has waited \d+ s to step optimizer 1.* its GPU has not finished the sum"
+    assert re.search(report, capfd.readouterr().err)
