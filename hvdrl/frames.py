@@ -8,11 +8,15 @@ from types import FrameType
 _PLUMBING = frozenset({"hvdrl", "torch", "contextlib", "copy", "functools", "runpy", "click", "importlib"})
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def user_frames() -> Iterator[FrameType]:
     """The calling frames, innermost first, without those of hvdrl, torch and their helpers."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
+        if package_of(frame) not in _PLUMBING:
             yield frame
         frame = frame.f_back
 

@@ -117,6 +117,8 @@ def demo(runner: Runner) -> None:
         with tempfile.TemporaryDirectory() as folder:
             flags = ["-np", 2, "--share-gpus", "--transport", transport]
             output = runner.run("hvdrl", "run", *flags, script, folder=Path(folder))
+        if warning := re.search("HvdrlWarning: .*", output):
+            raise StepFailed(warning[0])
         reached = float(re.findall(r"mean return: (\S+)", output)[-1])
         if not reached >= GOAL:
             raise StepFailed(f"CQL reached {reached} over {transport}, and should reach {GOAL}")

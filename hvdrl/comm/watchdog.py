@@ -12,6 +12,7 @@ from hvdrl.comm.placement import Placement
 from hvdrl.comm.transfers import Transfers
 from hvdrl.comm.transports import Rows, Transport, exchange, share
 from hvdrl.errors import Failure, RankFailedError, SyncError
+from hvdrl.frames import package_of
 
 _BEAT = 0.5
 _PATIENCE = 5.0  # After this long with no beat, some rank's watchdog is not running either.
@@ -179,5 +180,7 @@ def _show_with_stack(text: str) -> None:
 
 
 def _main_stack() -> str:
+    """Without hvdrl's own frames, which would crowd out the script's."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return "".join(traceback.format_stack(frame, limit=8)).rstrip()
+    frames = [pair for pair in traceback.walk_stack(frame) if package_of(pair[0]) != "hvdrl"] if frame else []
+    return "".join(traceback.StackSummary.extract(reversed(frames[:8])).format()).rstrip()

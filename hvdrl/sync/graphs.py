@@ -58,7 +58,7 @@ class Graphs:
             _captures[graph] = capture
             if graph not in process_group.graphs:
                 process_group.graphs.add(graph)
-                graph.__class__ = _guarded(type(graph))
+                graph.__class__ = _guarded(graph.__class__)
 
     def _replay(self, original: Callable[..., None], graph: Any) -> None:
         # A replay writes gradients behind the back of their version counters.

@@ -1,5 +1,6 @@
 """A failure on any rank ends the job soon, names the rank, and leaves no process."""
 
+import re
 import signal
 
 import pytest
@@ -97,3 +98,13 @@ def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
     ended = job.wait(settle=10)
     assert_ended_in_time(ended, folder)
     assert ended.code in (128 + number, -number)
+
+
+@pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("nccl"), slow("gloo")])
+def test_a_sum_that_never_ends_is_reported_and_timeout_ends_it(launch, folder, via):
+    stuck = "hvdrl.comm.world.group()._start_sums = lambda *a: [lambda: time.sleep(600)]"
+    ended = launch(*hvdrl_run(2, via), "--warn-after", "1", "--timeout", "3", script(folder, stuck))
+    assert_ended_in_time(ended, folder)
+    waits = re.findall(r"has waited \d+ s to step optimizer 1 .*\)(.*)\. All ranks have begun it", ended.err)
+    assert set(waits) == {"", ", and timeout=3"}, ended
+    assert "optimizer.step()" in ended.err
