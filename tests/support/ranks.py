@@ -71,6 +71,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 def _launch_of(item):
+    if any(skip.args[0] for skip in item.iter_markers("skipif")):
+        return None  # It would give no report, as if the launch had ended there.
     mark = item.get_closest_marker("ranks")
     return mark and (
         item.callspec.params["world"],
