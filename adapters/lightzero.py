@@ -5,11 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.frames import user_frames
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches, Session, user_frames
 
 
 class LightZeroAdapter(Adapter):
@@ -41,7 +37,7 @@ class LightZeroAdapter(Adapter):
         """Every entry point calls this after it has pushed what it collected."""
         original(buffer)
         own = len(buffer.game_segment_game_pos_look_up)
-        self._fewest[buffer] = min(world.group().gather("fill the buffers", own).values())
+        self._fewest[buffer] = min(Session.current().group.gather("fill the buffers", own).values())
 
     def _count(self, original: Callable[..., int], buffer: Any) -> int:
         """The loop updates once this passes the batch size, so it hears that of the emptiest rank."""
@@ -50,12 +46,12 @@ class LightZeroAdapter(Adapter):
 
 
 def _count_samples(original: Callable[..., Any], buffer: Any, batch_size: int) -> Any:
-    job = jobs.require()
-    job.budget.whole_batch(batch_size, "LightZero")
-    job.samples += batch_size
+    session = Session.current()
+    session.whole_batch(batch_size, "LightZero")
+    session.count_samples(batch_size)
     return original(buffer, batch_size)
 
 
 def _mean_updates(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-    counts = world.group().gather("count the updates", original(*args, **kwargs)).values()
+    counts = Session.current().group.gather("count the updates", original(*args, **kwargs)).values()
     return round(sum(counts) / len(counts))

@@ -26,7 +26,7 @@ def commands(launcher: str, ranks: int, module: str, *arguments: object) -> list
     if launcher == "torchrun":
         local = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
         return [[sys.executable, "-m", "torch.distributed.run", *local, *worker]]
-    return [[*python_command("hvdrl.comm.launcher"), "-np", str(ranks), sys.executable, *worker]]
+    return [[*python_command("hvdrl.intercept.horovodrun"), "-np", str(ranks), sys.executable, *worker]]
 
 
 class Launch:

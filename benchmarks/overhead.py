@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Session
 from hvdrl.benchmarks import tables
 from hvdrl.benchmarks.actor_critic import mlp
 from hvdrl.benchmarks.launches import commands, report, result_of
@@ -36,7 +36,7 @@ def hook_microseconds(width: int) -> list[float]:
     marks: list[float] = []
 
     def mark(*arguments: object) -> None:
-        group = jobs.require().group
+        group = Session.current().group
         marks.append(time.perf_counter() - group.seconds_summing - group.seconds_waiting)
 
     def bracket() -> None:

@@ -67,11 +67,11 @@ class Stopwatch:
         return self._steps > 0
 
     def _totals(self) -> Round:
-        from hvdrl import jobs
+        from hvdrl.job import open_jobs
 
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        job = jobs.current()
+        job = open_jobs.current()
         together = (job.group.seconds_summing, job.group.seconds_waiting) if job else (0.0, 0.0)
         return Round(time.perf_counter(), self._sampling, *together)
 

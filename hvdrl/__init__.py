@@ -7,8 +7,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hvdrl.collectives import all, any, barrier, gather, main_only, mean, same_random, shard, spread, sum
-    from hvdrl.comm.devices import device
+    from hvdrl.adapter.adapter import Adapter
+    from hvdrl.api.collectives import (
+        all,
+        any,
+        barrier,
+        gather,
+        main_only,
+        mean,
+        same_random,
+        shard,
+        spread,
+        sum,
+    )
+    from hvdrl.api.distribute import distribute
+    from hvdrl.api.identity import is_main, local_rank, rank, size
+    from hvdrl.api.metrics import log
+    from hvdrl.api.models import assert_in_sync, broadcast
+    from hvdrl.api.optimizer import DistributedOptimizer
+    from hvdrl.api.resumable import cycle, resumable
+    from hvdrl.base.patches import Patches
     from hvdrl.errors import (
         CheckpointError,
         HvdrlError,
@@ -19,25 +37,22 @@ if TYPE_CHECKING:
         SyncError,
         UnsupportedError,
     )
-    from hvdrl.explicit import DistributedOptimizer, assert_in_sync, broadcast, log
-    from hvdrl.identity import is_main, local_rank, rank, size
-    from hvdrl.jobs import distribute
-    from hvdrl.plugins.adapter import Adapter
-    from hvdrl.plugins.patches import Patches
-    from hvdrl.resuming import cycle, resumable
+    from hvdrl.host.devices import device
 
 __version__ = "0.1.0"
 
 _MODULES = {
-    "collectives": "all any barrier gather main_only mean same_random shard spread sum",
-    "comm.devices": "device",
+    "adapter": "Adapter",
+    "api.collectives": "all any barrier gather main_only mean same_random shard spread sum",
+    "api.distribute": "distribute",
+    "api.identity": "is_main local_rank rank size",
+    "api.metrics": "log",
+    "api.models": "assert_in_sync broadcast",
+    "api.optimizer": "DistributedOptimizer",
+    "api.resumable": "cycle resumable",
+    "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
-    "explicit": "DistributedOptimizer assert_in_sync broadcast log",
-    "identity": "is_main local_rank rank size",
-    "jobs": "distribute",
-    "plugins.adapter": "Adapter",
-    "plugins.patches": "Patches",
-    "resuming": "cycle resumable",
+    "host.devices": "device",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOME.keys() - {"all", "any", "sum"})  # A star import must not hide the builtins.

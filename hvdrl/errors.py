@@ -1,10 +1,7 @@
 """The exceptions and the warning that hvdrl raises."""
 
 import traceback
-import warnings
 from typing import NamedTuple
-
-from hvdrl.frames import user_frames
 
 
 class Failure(NamedTuple):
@@ -72,11 +69,3 @@ class RankFailedError(HvdrlError):
 
 class HvdrlWarning(UserWarning):
     """The job goes on, but perhaps not as its author meant."""
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line."""
-    for frame in user_frames():
-        warnings.warn_explicit(message, HvdrlWarning, frame.f_code.co_filename, frame.f_lineno)
-        return
-    warnings.warn(message, HvdrlWarning, stacklevel=2)

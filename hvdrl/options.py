@@ -58,6 +58,14 @@ def _path(text: str) -> str:
     return text
 
 
+def _names(text: str) -> str:
+    """From "a,b", "a b", "a; b" or the text of a Python list."""
+    names = re.findall(r"[\w.]+", text.replace("-", "_"))
+    if not names:
+        raise ValueError(text)
+    return ",".join(sorted(names))
+
+
 def _or_none(kind: Kind) -> Kind:
     return dataclasses.replace(kind, parse=lambda text: None if text.lower() == "none" else kind.parse(text))
 
@@ -68,6 +76,7 @@ _COUNT = Kind("a whole number above 0", _count)
 _SECONDS = Kind("a number of seconds above 0, or a time such as '10min'", seconds)
 _INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval)
 _PATH = Kind("the path of a folder", _path, keeps_case=True)
+_NAMES = Kind("the names of adapters, such as 'ray' or 'ray,lightning'", _names)
 _SCALE = Kind(
     "'none', 'linear', 'sqrt' or a number above 0",
     lambda text: text if text in ("none", "linear", "sqrt") else _positive(text),
@@ -106,6 +115,8 @@ class Options:
     )
     checkpoint_buffers: bool = _option(False, SWITCH, "Save a library's replay buffers too.")
     resume: str = _option("same_command", _choice("same_command", "any"), "Whose checkpoints to continue.")
+    disable_adapters: str | None = _option(None, _or_none(_NAMES), "Leave these libraries unpatched.")
+    debug: bool = _option(False, SWITCH, "Print each of hvdrl's decisions.")
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Options":

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class D3rlpyAdapter(Adapter):

@@ -8,14 +8,12 @@ from typing import Any, Literal
 from d3rlpy.algos.utility import assert_action_space_with_dataset
 from d3rlpy.dataset import FIFOBuffer, InfiniteBuffer, MixedReplayBuffer, ReplayBuffer, TransitionMiniBatch
 
+from hvdrl import SyncError
+from hvdrl.adapter import Session, fingerprint
 from hvdrl.adapters.d3rlpy import prefetch, scalers
 from hvdrl.adapters.d3rlpy.learnable import Algo
 from hvdrl.adapters.d3rlpy.sampler import Sampler, samples_as_stock, vectorised
 from hvdrl.adapters.d3rlpy.shard import Shard
-from hvdrl.data.shards import partition, require_enough
-from hvdrl.errors import SyncError
-from hvdrl.fingerprint import fingerprint
-from hvdrl.job import Job
 
 Edits = Literal["never", "between epochs", "between steps"]
 """When the script's own code runs during `fit`, and so may edit the data, as one that relabels rewards does."""
@@ -64,20 +62,22 @@ class RankDataset:
         return sampler
 
 
-def prepare(job: Job, algo: Algo, dataset: Any, batch_size: int, edits: Edits) -> RankDataset:
+def prepare(session: Session, algo: Algo, dataset: Any, batch_size: int, edits: Edits) -> RankDataset:
     """Fit the scalers on the data of all ranks, then take this rank's part."""
     parts = _parts(dataset)
-    same = [_is_same_everywhere(job, part) for part in parts]
-    info = _common_info(job, dataset.dataset_info)
+    same = [_is_same_everywhere(session, part) for part in parts]
+    info = _common_info(session, dataset.dataset_info)
     assert_action_space_with_dataset(algo, info)
     if all(same):
         scalers.fit(algo, dataset)
     else:
         # A part that all ranks hold is counted once.
-        counted = [part for part, shared in zip(parts, same, strict=True) if not shared or job.group.leads]
-        scalers.pool(job.group, algo, [e for part in counted for e in part.episodes], dataset)
-    scalers.require_same(job.group, algo)
-    own = [_own_part(job, part, shared) for part, shared in zip(parts, same, strict=True)]
+        counted = [
+            part for part, shared in zip(parts, same, strict=True) if not shared or session.group.leads
+        ]
+        scalers.pool(session.group, algo, [e for part in counted for e in part.episodes], dataset)
+    scalers.require_same(session.group, algo)
+    own = [_own_part(session, part, shared) for part, shared in zip(parts, same, strict=True)]
     sampled = own[0]
     if len(parts) > 1:
         sampled = copy.copy(dataset)
@@ -95,14 +95,14 @@ def _parts(dataset: Any) -> list[Any]:
     return [dataset]
 
 
-def _is_same_everywhere(job: Job, dataset: Any) -> bool:
+def _is_same_everywhere(session: Session, dataset: Any) -> bool:
     each = list(map(fingerprint, contents(dataset)))
-    return job.group.agree("compare datasets", (len(each), hash(tuple(each))))
+    return session.group.agree("compare datasets", (len(each), hash(tuple(each))))
 
 
-def _common_info(job: Job, info: Any) -> Any:
+def _common_info(session: Session, info: Any) -> Any:
     """d3rlpy guesses the action space from the episodes, and one rank's may lack some actions."""
-    infos = job.group.gather("compare datasets", info)
+    infos = session.group.gather("compare datasets", info)
     shapes = {
         r: repr([list(i.observation_signature.shape), list(i.action_signature.shape)])
         for r, i in infos.items()
@@ -119,20 +119,20 @@ def _common_info(job: Job, info: Any) -> Any:
     )
 
 
-def _own_part(job: Job, dataset: Any, shared: bool) -> Any:
-    group = job.group
+def _own_part(session: Session, dataset: Any, shared: bool) -> Any:
+    group = session.group
     if not _is_plain(dataset):
-        job.note(
+        session.note(
             "shards",
             f"none: hvdrl cannot divide this {type(dataset).__name__}, so each rank samples all of its own",
         )
         return dataset
     spans = Shard.spans_of(dataset.buffer)
-    if shared and job.options.shard:
-        require_enough(
-            len(spans), len(group.active), "episodes", "pass shard=False to let every rank sample all of them"
-        )
-        chosen = partition([span.transitions for span in spans], len(group.active))[group.position]
+    if shared and session.options.shard:
+        otherwise = "pass shard=False to let every rank sample all of them"
+        chosen = session.partition([span.transitions for span in spans], "episodes", otherwise)[
+            group.position
+        ]
         how = "shards of one dataset"
     else:
         chosen = list(range(len(spans)))
@@ -143,7 +143,7 @@ def _own_part(job: Job, dataset: Any, shared: bool) -> Any:
     own._buffer = Shard(dataset.buffer, spans, chosen)
     sizes = list(group.gather("compare shards", (len(chosen), own.transition_count)).values())
     episodes, transitions = (_listing(column) for column in zip(*sizes, strict=True))
-    job.note("shards", f"{episodes} episodes, {transitions} transitions ({how})")
+    session.note("shards", f"{episodes} episodes, {transitions} transitions ({how})")
     return own
 
 

@@ -9,14 +9,10 @@ from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
 from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session, user_frames, warn
 from hvdrl.adapters.d3rlpy import datasets, resuming, speedups
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
-from hvdrl.comm import world
-from hvdrl.errors import warn
-from hvdrl.frames import user_frames
-from hvdrl.plugins.patches import Patches
 
 Epochs = Generator[tuple[int, dict[str, float]], None, None]
 
@@ -26,7 +22,7 @@ def install(patches: Patches, logs: Logs) -> None:
     patches.wrap(TransformerAlgoBase, "fit", partial(_fit_transformer, logs))
     for base in (QLearningAlgoBase, TransformerAlgoBase):
         patches.wrap(base, "update", _count_samples)
-    if jobs.require().together:
+    if Session.current().distributed:
         speedups.install(patches)
         patches.wrap(DiscreteDecisionTransformerImpl, "inner_update", _agree_on_tokens)
 
@@ -38,13 +34,13 @@ def _fitter(
     if not patches.active:
         yield from original(algo, *a, **k)
         return
-    job = jobs.require()
+    session = Session.current()
     in_fit = next(user_frames()).f_code is inspect.unwrap(QLearningAlgoBase.fit).__code__
     call = _bind(original, in_fit, algo, *a, **k)
     dataset = call.arguments["dataset"]
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
-    job.on_close.append(save)
+    withdraw = session.on_close(save)
     with resuming.offline(algo, call.arguments) as resumption:
         for result in original(*call.args, **call.kwargs):
             if resumption.skipping:
@@ -53,14 +49,14 @@ def _fitter(
                 yield from resumption.results[result[0] - 1 : result[0]] if in_fit else ()
                 continue
             if patches.active:
-                job.check()
+                session.check()
             resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
             yield result
             _require_job(patches)
             if isinstance(dataset, datasets.RankDataset):
                 dataset.start_epoch()
     if patches.active:
-        job.on_close.remove(save)
+        withdraw()
         save()
 
 
@@ -68,22 +64,22 @@ def _bind(
     original: Callable[..., Any], in_fit: bool, algo: Algo, /, *a: Any, **k: Any
 ) -> inspect.BoundArguments:
     """The call's arguments, as this rank should have them."""
-    job = jobs.require()
+    session = Session.current()
     call = inspect.signature(original).bind(algo, *a, **k)
     call.apply_defaults()
     given = call.arguments
     require_supported(algo)
-    if given["n_steps"] < given["n_steps_per_epoch"] and job.group.rank == 0:
+    if given["n_steps"] < given["n_steps_per_epoch"] and session.rank == 0:
         warn(
             f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "
             "trains nothing. Lower n_steps_per_epoch."
         )
-    batch_size = job.budget.batch(algo.batch_size)
-    job.reports.provenance.add_data(datasets.contents, given["dataset"])
-    if job.together:
+    batch_size = session.batch_size(algo.batch_size)
+    session.log_dataset(given["dataset"], datasets.contents)
+    if session.distributed:
         whole = given["dataset"]
-        given["dataset"] = datasets.prepare(job, algo, whole, batch_size, _edits(given, in_fit))
-        given["show_progress"] = given["show_progress"] and job.group.rank == 0
+        given["dataset"] = datasets.prepare(session, algo, whole, batch_size, _edits(given, in_fit))
+        given["show_progress"] = given["show_progress"] and session.rank == 0
         if given.get("evaluators"):
             given["evaluators"] = {name: _on_main(e, whole) for name, e in given["evaluators"].items()}
     return call
@@ -112,7 +108,7 @@ def _on_main(evaluator: Callable[..., float], whole: Any) -> Callable[..., float
 
 
 def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
-    jobs.require().samples += len(batch)
+    Session.current().count_samples(len(batch))
     return original(algo, batch)
 
 
@@ -132,7 +128,7 @@ def check_after_each_epoch(given: dict[str, Any]) -> None:
         if own:
             own(algo, epoch, step)
         if step % given["n_steps_per_epoch"] == 0:
-            jobs.require().check()
+            Session.current().check()
 
     given["callback"] = callback
 
@@ -140,6 +136,6 @@ def check_after_each_epoch(given: dict[str, Any]) -> None:
 def _agree_on_tokens(original: Callable[..., Any], impl: Any, batch: Any, grad_step: int) -> Any:
     """The discrete decision transformer's learning rate follows a count of the tokens in its batches."""
     own = int(batch.masks.sum())
-    counts = world.group().gather("count tokens", own).values()
-    impl._tokens += sum(counts) // (1 if jobs.require().options.batch == "split" else len(counts)) - own
+    counts = Session.current().group.gather("count tokens", own).values()
+    impl._tokens += sum(counts) // (1 if Session.current().options.batch == "split" else len(counts)) - own
     return original(impl, batch, grad_step)

@@ -8,15 +8,14 @@ from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
 from d3rlpy.base import LearnableBase
 
 import hvdrl
-from hvdrl import jobs
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 Algo: TypeAlias = LearnableBase[Any, Any]
 
 
 def install(patches: Patches) -> None:
     patches.wrap(LearnableBase, "__init__", _construct)
-    if not jobs.require().together:
+    if not Session.current().distributed:
         return
     patches.wrap(LearnableBase, "create_impl", _create_impl)
     patches.wrap(LearnableBase, "save", _save)
@@ -54,12 +53,12 @@ def _pin(algo: Algo) -> None:
 def _create_impl(original: Callable[..., None], algo: Algo, /, *args: Any, **kwargs: Any) -> None:
     """A script may build the networks, then split its dataset at random, and only then train."""
     _pin(algo)
-    with jobs.require().before_training():
+    with Session.current().building():
         original(algo, *args, **kwargs)
 
 
 def _save(original: Callable[..., None], algo: Algo, fname: Any) -> None:
-    original(algo, jobs.require().for_writing(fname))
+    original(algo, Session.current().path_for_writing(fname))
 
 
 def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwargs: Any) -> Algo:
@@ -67,4 +66,4 @@ def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwa
 
 
 def _readable(fname: Any) -> Any:
-    return jobs.require().for_reading(fname)
+    return Session.current().path_for_reading(fname)

@@ -7,9 +7,7 @@ from typing import Any
 
 from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 
 @dataclass
@@ -32,7 +30,7 @@ class Logs:
     def save_model(self, algo: Any) -> None:
         if algo in self._series:
             name = f"{self._series[algo].prefix.replace('/', '_')}model.d3"
-            jobs.require().keep(name, algo.save)
+            Session.current().log_file(name, algo.save)
 
     def reach(self, algo: Any, step: int) -> None:
         """For epochs that an earlier launch has logged."""
@@ -47,16 +45,16 @@ class Logs:
         *a: Any,
         **k: Any,
     ) -> None:
-        job = jobs.require()
-        original(logger, algo, NoopAdapterFactory() if job.group.rank else adapter_factory, *a, **k)
+        session = Session.current()
+        original(logger, algo, NoopAdapterFactory() if session.rank else adapter_factory, *a, **k)
         if algo not in self._series:
             self._count += 1
             self._series[algo] = _Series(f"{type(algo).__name__}_{self._count}/" if self._count > 1 else "")
         series = self._series[algo]
         series.first_step = series.last_step  # A second `fit` continues the curves.
         if folder := getattr(logger.adapter, "logdir", None):
-            job.note("checkpoints", folder)
-        job.attach([(type(algo).__name__, algo.impl.modules)])
+            session.note("checkpoints", folder)
+        session.attach({type(algo).__name__: algo.impl.modules})
 
     def _add_params(
         self, original: Callable[..., None], logger: D3RLPyLogger, params: dict[str, Any]
@@ -65,12 +63,12 @@ class Logs:
         config = params.get("config", {})
         own = {name: value for name, value in params.items() if name != "config"}
         prefix = self._series[logger._algo].prefix if logger._algo in self._series else ""
-        jobs.require().run.params(
+        Session.current().log_params(
             {f"{prefix}d3rlpy": {**own, "type": config.get("type"), **config.get("params", {})}}
         )
 
     def _commit(self, original: Callable[..., Any], logger: D3RLPyLogger, epoch: int, step: int) -> Any:
-        job, group, buffer = jobs.require(), world.group(), logger._metrics_buffer
+        session, group, buffer = Session.current(), Session.current().group, logger._metrics_buffer
         if group.size > 1:
             own = {name: (float(sum(values)), len(values)) for name, values in buffer.items()}
             ranks = group.gather("average d3rlpy's metrics", own).values()
@@ -80,7 +78,7 @@ class Logs:
         metrics = original(logger, epoch, step)
         if series := self._series.get(logger._algo):
             series.last_step = series.first_step + step
-            job.run.metrics(
+            session.log_metrics(
                 {series.prefix + name: value for name, value in metrics.items()}, series.last_step
             )
         return metrics

@@ -8,13 +8,11 @@ from typing import Any
 from d3rlpy.algos import QLearningAlgoBase
 from d3rlpy.dataset import create_fifo_replay_buffer
 
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session
 from hvdrl.adapters.d3rlpy import resuming, scalers
 from hvdrl.adapters.d3rlpy.fitting import check_after_each_epoch
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
 
 _DEFAULT_CAPACITY = 1_000_000  # d3rlpy's.
 
@@ -24,24 +22,24 @@ def install(patches: Patches, logs: Logs) -> None:
 
 
 def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
-    job = jobs.require()
+    session = Session.current()
     call = inspect.signature(original).bind(algo, *a, **k)
     call.apply_defaults()
     given = call.arguments
     require_supported(algo)
-    scalers.require_same(world.group(), algo)
+    scalers.require_same(Session.current().group, algo)
     buffer = given["buffer"]
     if buffer is None:
         buffer = create_fifo_replay_buffer(_DEFAULT_CAPACITY, env=given["env"])
-    given["buffer"] = _RankBuffer(buffer, algo.batch_size, job.budget.batch(algo.batch_size))
+    given["buffer"] = _RankBuffer(buffer, algo.batch_size, session.batch_size(algo.batch_size))
     # Whole epochs stay whole, so that the last one is still evaluated and saved.
     epochs, rest = divmod(given["n_steps"], given["n_steps_per_epoch"])
-    given["n_steps_per_epoch"] = job.budget.steps(given["n_steps_per_epoch"])
-    given["n_steps"] = epochs * given["n_steps_per_epoch"] + job.budget.steps(rest)
+    given["n_steps_per_epoch"] = session.env_steps(given["n_steps_per_epoch"])
+    given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.env_steps(rest)
     check_after_each_epoch(given)
     with resuming.online(algo, given, buffer):
         original(*call.args, **call.kwargs)
-    job.check()
+    session.check()
     logs.save_model(algo)
 
 
@@ -64,7 +62,7 @@ class _RankBuffer:
         """The loop updates once this passes the batch size, so it is that of the emptiest rank."""
         if self._least <= self._needed:
             self._least = min(
-                world.group().gather("fill the buffers", self._buffer.transition_count).values()
+                Session.current().group.gather("fill the buffers", self._buffer.transition_count).values()
             )
         return self._least
 
@@ -75,7 +73,7 @@ class _RankBuffer:
         self._buffer.append(observation, action, reward)
         self._count_episode()
         self._rewards.append(reward)
-        jobs.require().episodes.steps += 1
+        Session.current().count_env_steps(1)
 
     def clip_episode(self, terminated: bool) -> None:
         self._buffer.clip_episode(terminated)
@@ -85,5 +83,5 @@ class _RankBuffer:
     def _count_episode(self) -> None:
         """One call late, because the loop's very last clip cuts an episode short."""
         if self._ended:
-            jobs.require().episodes.add(sum(self._ended), len(self._ended))
+            Session.current().count_episode(sum(self._ended), len(self._ended))
             self._ended = []

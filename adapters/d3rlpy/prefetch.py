@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from d3rlpy.dataset import TransitionMiniBatch
 
+from hvdrl.adapter import prepare_thread
 from hvdrl.adapters.d3rlpy.sampler import Sampler
-from hvdrl.comm import cuda
 
 _LEAST_BYTES = 1 << 20  # A smaller batch is mostly Python's work, for which a second thread only competes.
 
@@ -29,7 +29,7 @@ class Prefetcher:
         self._sampler = sampler
         self._empty = _pinned if torch.device(device).type == "cuda" else None
         # Its thread ends once this object is freed.
-        self._worker = ThreadPoolExecutor(1, "hvdrl-prefetch", cuda.prepare_thread, (torch.device(device),))
+        self._worker = ThreadPoolExecutor(1, "hvdrl-prefetch", prepare_thread, (torch.device(device),))
         self._foreseen: np.ndarray | None = None
         self._next: Future[TransitionMiniBatch] | None = None
 

@@ -13,11 +13,8 @@ from d3rlpy.dataset import Episode
 from d3rlpy.logging import D3RLPyLogger
 from d3rlpy.optimizers import OptimizerWrapper
 
-from hvdrl import jobs
+from hvdrl.adapter import Attributes, Loop, Patches, Session
 from hvdrl.adapters.d3rlpy.learnable import Algo
-from hvdrl.plugins.patches import Patches
-from hvdrl.resume.loop import Loop
-from hvdrl.resume.things import Attributes
 
 
 class Resumption:
@@ -52,7 +49,10 @@ class Resumption:
             call.arguments.update(experiment_name=self._name, with_timestamp=False)
         original(*call.args, **call.kwargs)
         self._name = logger._experiment_name
-        things = {"progress": Attributes(self, ["_name", "results"]), "log": logger._metrics_buffer}
+        things = {
+            "progress": Attributes(self, {"_name": "_name", "results": "results"}),
+            "log": logger._metrics_buffer,
+        }
         buffers = {"buffer": _Episodes(self.buffer)} if self.buffer is not None else {}
         self.loop.restore(things | _parts(self._algo), buffers)
 
@@ -68,7 +68,7 @@ class Resumption:
 
 @contextmanager
 def _resumption(algo: Algo) -> Iterator[Resumption]:
-    with jobs.require().checkpoints.loop() as loop:
+    with Session.current().loop() as loop:
         resumption = Resumption(loop, algo)
         try:
             if loop.saves:
@@ -111,7 +111,7 @@ def online(algo: Algo, given: dict[str, Any], buffer: Any) -> Iterator[None]:
 
     with _resumption(algo) as resumption:
         resumption.buffer = buffer
-        if resumption.loop.step and not jobs.require().options.checkpoint_buffers:
+        if resumption.loop.step and not Session.current().options.checkpoint_buffers:
             # The buffer fills again for as long as it did at first.
             given["update_start_step"] = resumption.loop.step + max(
                 given["update_start_step"], given["random_steps"]

@@ -14,8 +14,8 @@ from d3rlpy.dataset import (
     TransitionMiniBatch,
 )
 
+from hvdrl.adapters.d3rlpy.columns import Column, Empty
 from hvdrl.adapters.d3rlpy.shard import Shard
-from hvdrl.data.columns import Column, Empty
 
 _PICKERS = (BasicTransitionPicker, MultiStepTransitionPicker, FrameStackTransitionPicker)
 

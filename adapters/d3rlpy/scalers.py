@@ -8,11 +8,9 @@ from d3rlpy import preprocessing
 from d3rlpy.algos import TransformerAlgoBase, utility
 from d3rlpy.dataset import Episode
 
+from hvdrl import SyncError, UnsupportedError
+from hvdrl.adapter import Group, Moments, fingerprint, merge_moments
 from hvdrl.adapters.d3rlpy.learnable import Algo
-from hvdrl.comm.group import Group
-from hvdrl.errors import SyncError, UnsupportedError
-from hvdrl.fingerprint import fingerprint
-from hvdrl.sync.normalisers import Moments, merge
 
 _ROLES = ("observation_scaler", "action_scaler", "reward_scaler")
 _STANDARD = (preprocessing.StandardObservationScaler, preprocessing.StandardRewardScaler)
@@ -74,7 +72,7 @@ def _pool(group: Group, scaler: Any, episodes: list[Any], fit_own: Callable[[Any
     own = [getattr(scaler, name) for name in fields]
     ranks = group.gather("pool scalers", (count, *own)).values()
     if type(scaler) in _STANDARD:
-        merged = merge(
+        merged = merge_moments(
             None, (Moments(np.asarray(n), np.asarray(mean), np.square(std)) for n, mean, std in ranks)
         )
         pooled = [merged.mean, np.sqrt(merged.var)]

@@ -8,9 +8,7 @@ import torch
 from d3rlpy.algos.qlearning.torch import CQLImpl, DDPGBaseImpl, DDPGImpl, SACImpl, TD3Impl
 from torch.nn import Module
 
-from hvdrl import jobs
-from hvdrl.plugins.patches import Patches
-from hvdrl.sync.copies import parameters
+from hvdrl.adapter import Patches, Session
 
 _CRITICS_APART = (CQLImpl, DDPGImpl, SACImpl, TD3Impl)  # A subclass may have a use for those gradients.
 
@@ -23,10 +21,10 @@ def install(patches: Patches) -> None:
 def _without_critic_gradients(original: Callable[..., Any], impl: DDPGBaseImpl, batch: Any) -> Any:
     """The actor's loss passes through the critics, whose next update starts by erasing what it leaves there."""
     compiled = isinstance(impl._compute_actor_grad, d3rlpy.torch_utility.CudaGraphWrapper)
-    if compiled or type(impl) not in _CRITICS_APART or not jobs.require().together:
+    if compiled or type(impl) not in _CRITICS_APART or not Session.current().distributed:
         return original(impl, batch)
-    actor = {id(param) for param in parameters(impl.policy_optim)}
-    critics = [p for p in parameters(impl.q_function_optim) if p.requires_grad and id(p) not in actor]
+    actor = {id(param) for param in _parameters(impl.policy_optim)}
+    critics = [p for p in _parameters(impl.q_function_optim) if p.requires_grad and id(p) not in actor]
     for param in critics:
         param.requires_grad = False
     try:
@@ -36,10 +34,14 @@ def _without_critic_gradients(original: Callable[..., Any], impl: DDPGBaseImpl, 
             param.requires_grad = True
 
 
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
 def _soft_sync(original: Callable[..., None], targ_model: Module, model: Module, tau: float) -> None:
     """Three calls in all, where d3rlpy makes three per tensor."""
     pairs = list(zip(targ_model.parameters(), model.parameters(), strict=False))
-    if not pairs or not jobs.require().together or any(target is source for target, source in pairs):
+    if not pairs or not Session.current().distributed or any(target is source for target, source in pairs):
         return original(targ_model, model, tau)
     targets = [target.data for target, _ in pairs]
     torch._foreach_mul_(targets, 1 - tau)

@@ -1,7 +1,6 @@
 """DI-engine's serial pipeline. Each rank runs as if alone, so none of its own distributed code is entered."""
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class DingAdapter(Adapter):

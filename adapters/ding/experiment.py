@@ -11,18 +11,16 @@ from typing import Any
 import ding.config.config
 from ding.utils import DDPContext, LoggerFactory
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
-    job = jobs.require()
+    session = Session.current()
     patches.wrap_everywhere(ding.config.config, "compile_config", _compile_config)
-    if job.together:  # A script that is written for DDP needs no edit.
+    if session.distributed:  # A script that is written for DDP needs no edit.
         patches.wrap(DDPContext, "__enter__", lambda original, context: None)
         patches.wrap(DDPContext, "__exit__", lambda original, context, *error: None)
-    if job.group.rank:
+    if session.rank:
         scratch = tempfile.TemporaryDirectory(prefix="hvdrl-ding-", ignore_cleanup_errors=True)
         patches.on_undo(scratch.cleanup)
         patches.wrap(
@@ -34,16 +32,16 @@ def install(patches: Patches) -> None:
 
 
 def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    job, group = jobs.require(), world.group()
+    session, group = Session.current(), Session.current().group
     call = signature(original).bind(*args, **kwargs)
     if group.rank:
         call.arguments["save_cfg"] = False
     cfg = original(*call.args, **call.kwargs)
     cfg.exp_name = group.broadcast("choose the experiment's folder", cfg.exp_name, everyone=True)
-    if job.together:
+    if session.distributed:
         cfg.policy.multi_gpu = False
-    job.note("checkpoints", f"{cfg.exp_name}/ckpt")
-    job.run.params(
+    session.note("checkpoints", f"{cfg.exp_name}/ckpt")
+    session.log_params(
         {"ding": {"exp_name": cfg.exp_name, "seed": cfg.seed, "env": cfg.env, "policy": cfg.policy}}
     )
     return cfg

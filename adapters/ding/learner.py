@@ -11,9 +11,7 @@ import torch
 from ding.worker import BaseLearner
 from ding.worker.learner.learner_hook import SaveCkptHook
 
-from hvdrl import jobs
-from hvdrl.plugins.patches import Patches
-from hvdrl.resume.schedule import Schedule
+from hvdrl.adapter import Patches, Schedule, Session
 
 
 class Learners:
@@ -24,9 +22,9 @@ class Learners:
         patches.wrap(SaveCkptHook, "__call__", _save)
 
     def _train(self, original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        job = jobs.require()
-        job.checkpoints.claim_for_library_files()
-        every = job.options.checkpoint_every
+        session = Session.current()
+        session.claim_checkpoint_options()
+        every = session.options.checkpoint_every
         if every and learner not in self._schedules:
             self._schedules[learner] = Schedule(every, learner.train_iter)
         result = original(learner, *args, **kwargs)
@@ -38,11 +36,11 @@ class Learners:
 
 
 def _save(original: Callable[..., None], hook: Any, learner: Any) -> None:
-    job = jobs.require()
-    if job.group.rank or learner.last_iter.val % hook._freq:
+    session = Session.current()
+    if session.rank or learner.last_iter.val % hook._freq:
         return
     original(hook, learner)
-    if keep := job.options.keep_last:
+    if keep := session.options.keep_last:
         suffix = "" if learner.instance_name == "learner" else f"_{learner.instance_name}"
         files = Path(f"./{learner.exp_name}/ckpt{suffix}").iterdir()
         numbered = [
@@ -54,7 +52,7 @@ def _save(original: Callable[..., None], hook: Any, learner: Any) -> None:
 
 def _keep_model_at_the_end(original: Callable[..., None], learner: Any, name: str) -> None:
     if name == "after_run":
-        jobs.require().check()
+        Session.current().check()
     original(learner, name)
     if name == "after_run":
-        jobs.require().keep("model.pth.tar", partial(torch.save, learner.policy.state_dict()))
+        Session.current().log_file("model.pth.tar", partial(torch.save, learner.policy.state_dict()))

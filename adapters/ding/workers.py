@@ -15,10 +15,7 @@ from ding.worker import (
 )
 
 import hvdrl
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.data.streams import derive
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session, derive_seed
 
 
 def install(patches: Patches) -> None:
@@ -32,21 +29,21 @@ def install(patches: Patches) -> None:
 
 def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Schedules and `max_env_step` follow the count of steps, so it grows by the ranks' mean, or their sum."""
-    job, before = jobs.require(), collector._total_envstep_count
+    session, before = Session.current(), collector._total_envstep_count
     if not isinstance(collector._episode_info, _Episodes):
         collector._episode_info = _Episodes(collector._episode_info)
     data = original(collector, *args, **kwargs)
     own = collector._total_envstep_count - before
-    job.episodes.steps += own
-    counts = world.group().gather("count the steps", own).values()
-    share = job.budget.steps(len(counts))  # 1 under timesteps="split".
+    session.count_env_steps(own)
+    counts = Session.current().group.gather("count the steps", own).values()
+    share = session.env_steps(len(counts))  # 1 under timesteps="split".
     collector._total_envstep_count = before + math.ceil(sum(counts) / share)
-    job.pool()
+    session.pool()
     return data
 
 
 def evaluate_on_main(original: Callable[..., Any], evaluator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    jobs.require().check()  # It may save the best checkpoint.
+    Session.current().check()  # It may save the best checkpoint.
     return hvdrl.main_only(original)(evaluator, *args, **kwargs)
 
 
@@ -55,28 +52,30 @@ class _Episodes(list[dict[str, Any]]):
 
     def append(self, episode: dict[str, Any]) -> None:
         super().append(episode)
-        if job := jobs.current():
-            job.episodes.add(episode["reward"], episode["step"])
+        if Session.is_open():
+            Session.current().count_episode(episode["reward"], episode["step"])
 
 
 def _sample(original: Callable[..., Any], buffer: Any, size: int, *args: Any, **kwargs: Any) -> Any:
     """A buffer that is not ready gives None, which ends the round of updates."""
-    job = jobs.require()
-    job.budget.whole_batch(size, "DI-engine")
+    session = Session.current()
+    session.whole_batch(size, "DI-engine")
     batch = original(buffer, size, *args, **kwargs)
-    if world.group().any("fill the buffers", batch is None):
+    if Session.current().group.any("fill the buffers", batch is None):
         return None
-    job.samples += size
+    session.count_samples(size)
     return batch
 
 
 def _seed(original: Callable[..., None], manager: Any, seed: Any, *args: Any, **kwargs: Any) -> None:
     """The workers may be fresh processes, where nothing would derive a rank's seeds."""
-    if rank := world.group().rank:
+    if rank := Session.current().group.rank:
         if isinstance(seed, dict):
-            seed = {env: derive(one, rank, 30) for env, one in seed.items()}
+            seed = {env: derive_seed(one, rank, 30) for env, one in seed.items()}
         else:
             seed = (
-                [derive(one, rank, 30) for one in seed] if isinstance(seed, list) else derive(seed, rank, 30)
+                [derive_seed(one, rank, 30) for one in seed]
+                if isinstance(seed, list)
+                else derive_seed(seed, rank, 30)
             )
     original(manager, seed, *args, **kwargs)

@@ -4,8 +4,7 @@ from functools import partial
 from importlib import import_module
 from typing import ClassVar
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class LightningAdapter(Adapter):
@@ -13,13 +12,12 @@ class LightningAdapter(Adapter):
     package: ClassVar[str] = "lightning.pytorch"
 
     def install(self, patches: Patches) -> None:
-        from hvdrl import jobs
         from hvdrl.adapters.lightning import data, fitting, logs, strategy
 
         pl = import_module(self.package)
         logs.install(patches, pl)
         fitting.Fitting(patches, pl)
-        if jobs.require().together:
+        if self.session.distributed:
             strategy.install(patches, pl)
             data.install(patches, pl)
             patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches))

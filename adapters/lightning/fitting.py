@@ -12,12 +12,8 @@ from typing import Any
 
 import torch
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.errors import Preempted
-from hvdrl.plugins.patches import Patches
-from hvdrl.resume.loop import Loop
-from hvdrl.resume.things import Shapes
+from hvdrl import Preempted
+from hvdrl.adapter import Loop, Patches, Session, Shapes
 
 _FILE = "lightning.ckpt"
 
@@ -27,21 +23,21 @@ class Fitting:
         self._pl = pl
         self._loop = Loop()
         self._fits = 0
+        self._report_batch: Callable[[int, str], None]
         patches.wrap(pl.Trainer, "fit", self._fit)
-        patches.wrap(pl.loops._FitLoop, "on_run_start", self._start)
+        # A strategy's hooks come after those of the callbacks and the module. One process keeps its own strategy.
+        patches.wrap(pl.strategies.Strategy, "load_model_state_dict", self._load)
+        patches.wrap(pl.strategies.Strategy, "on_train_start", self._start)
+        patches.wrap(pl.strategies.Strategy, "on_train_end", self._finish)
+        # No hook comes after the schedulers, the validation and the counters, which a checkpoint has to hold.
         patches.wrap(pl.loops._FitLoop, "on_advance_end", self._after_epoch)
-        patches.wrap(pl.loops._FitLoop, "on_run_end", self._finish)
         patches.wrap(pl.loops._TrainingEpochLoop, "on_advance_end", self._after_batch)
-        patches.wrap(pl.loops._EvaluationLoop, "on_run_end", _after_validation)
-        patches.wrap(
-            pl.trainer.connectors.checkpoint_connector._CheckpointConnector, "restore_model", self._load
-        )
 
     def _fit(self, original: Callable[..., None], trainer: Any, /, *a: Any, **k: Any) -> None:
-        job, outer = jobs.require(), self._loop
-        job.budget.announces = False
+        session, outer = Session.current(), self._loop
+        self._report_batch = session.defer_batch_report()
         call = inspect.signature(original).bind(trainer, *a, **k)
-        with job.checkpoints.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
+        with session.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
                 path.write_bytes(saved)
@@ -56,59 +52,57 @@ class Fitting:
             finally:
                 self._loop = outer
 
-    def _load(self, original: Callable[..., None], connector: Any) -> None:
+    def _load(self, original: Callable[..., None], strategy: Any, /, *a: Any, **k: Any) -> None:
         """Another job's checkpoint is refused before Lightning trips over it."""
-        self._loop.require_fit({"model": Shapes(connector.trainer.lightning_module)})
-        original(connector)
+        self._loop.require_fit({"model": Shapes(strategy.lightning_module)})
+        original(strategy, *a, **k)
 
-    def _start(self, original: Callable[..., None], fit_loop: Any) -> None:
-        original(fit_loop)
-        job, trainer = jobs.require(), fit_loop.trainer
-        loaders = fit_loop._combined_loader.flattened
+    def _start(self, original: Callable[..., None], strategy: Any) -> None:
+        original(strategy)
+        session, trainer = Session.current(), strategy.lightning_module.trainer
+        loaders = trainer.fit_loop._combined_loader.flattened
         sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in loaders]
         if all(sizes):
-            own, times = [job.budget.batch(size) for size in sizes], trainer.accumulate_grad_batches  # type: ignore[arg-type]
+            own, times = [session.batch_size(size) for size in sizes], trainer.accumulate_grad_batches  # type: ignore[arg-type]
             parts = f" ({' + '.join(map(str, own))}, accumulated {times} times)" * (len(own) * times > 1)
-            job.budget.announce(sum(own) * times, parts)
+            self._report_batch(sum(own) * times, parts)
         for callback in trainer.checkpoint_callbacks:
-            job.note("checkpoints", str(getattr(callback, "dirpath", None)))
+            session.note("checkpoints", str(getattr(callback, "dirpath", None)))
         if not self._fits:
-            job.run.params({"lightning": {"module": type(trainer.model).__name__, **trainer.model.hparams}})
+            session.log_params(
+                {"lightning": {"module": type(trainer.model).__name__, **trainer.model.hparams}}
+            )
         self._fits += 1
         self._loop.writers[_FILE] = partial(_dump, trainer)
         self._loop.restore({"model": Shapes(trainer.lightning_module)})
 
     def _after_batch(self, original: Callable[..., None], epoch_loop: Any, fetcher: Any) -> None:
         trainer = epoch_loop.trainer
-        _agree_on_stopping(trainer)  # A rank that is to stop validates first.
+        agree_on_stopping(trainer)  # A rank that is to stop validates first.
         original(epoch_loop, fetcher)
         if not epoch_loop._should_accumulate() and not epoch_loop.done:
             self._loop.between_steps(trainer.global_step)
 
     def _after_epoch(self, original: Callable[..., None], fit_loop: Any) -> None:
         original(fit_loop)
-        _agree_on_stopping(fit_loop.trainer)
-        jobs.require().check()
+        agree_on_stopping(fit_loop.trainer)
+        Session.current().check()
         self._loop.between_steps(fit_loop.trainer.global_step)
 
-    def _finish(self, original: Callable[..., None], fit_loop: Any) -> None:
-        original(fit_loop)
-        self._loop.finish(fit_loop.trainer.global_step)
-        job = jobs.require()
-        if job.options.tracking:
-            weights = _dump(fit_loop.trainer, weights_only=True)
+    def _finish(self, original: Callable[..., None], strategy: Any) -> None:
+        original(strategy)
+        trainer = strategy.lightning_module.trainer
+        self._loop.finish(trainer.global_step)
+        session = Session.current()
+        if session.options.tracking:
+            weights = _dump(trainer, weights_only=True)
             name = "model.ckpt" if self._fits == 1 else f"model_{self._fits}.ckpt"
-            job.keep(name, lambda path: Path(path).write_bytes(weights))
+            session.log_file(name, lambda path: Path(path).write_bytes(weights))
 
 
-def _after_validation(original: Callable[..., Any], loop: Any) -> Any:
-    outputs = original(loop)
-    _agree_on_stopping(loop.trainer)
-    return outputs
-
-
-def _agree_on_stopping(trainer: Any) -> None:
-    trainer.should_stop = world.group().any("ask whether to stop", trainer.should_stop)
+def agree_on_stopping(trainer: Any) -> None:
+    """A collective. If a callback has asked to stop on any rank, all stop."""
+    trainer.should_stop = Session.current().group.any("ask whether to stop", trainer.should_stop)
 
 
 def _dump(trainer: Any, weights_only: bool = False) -> bytes:

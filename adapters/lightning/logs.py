@@ -5,15 +5,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hvdrl import jobs
-from hvdrl.plugins.patches import Patches
-from hvdrl.report.run import Destination, SpooledRun
+from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches, pl: ModuleType) -> None:
     connector = pl.trainer.connectors.logger_connector.logger_connector._LoggerConnector
     patches.wrap(connector, "log_metrics", partial(_log_metrics, pl))
-    patches.wrap(pl.trainer.call, "_call_setup_hook", partial(_share_run, pl))
+    patches.wrap(pl.strategies.Strategy, "setup_environment", partial(_share_run, pl))
 
 
 def _log_metrics(
@@ -28,13 +26,12 @@ def _log_metrics(
         numbers = dict(metrics)
         if step is None:
             step = int(numbers.pop("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
-        jobs.require().run.metrics(numbers, step)
+        Session.current().log_metrics(numbers, step)
 
 
-def _share_run(pl: ModuleType, original: Callable[..., None], trainer: Any) -> None:
-    original(trainer)
-    run = jobs.require().run
-    for logger in trainer.loggers:
-        if isinstance(logger, pl.loggers.MLFlowLogger) and isinstance(run, SpooledRun):
-            run.destination = partial(Destination, logger._tracking_uri, logger.run_id, None, None)
-            run.follow()
+def _share_run(pl: ModuleType, original: Callable[..., None], strategy: Any) -> None:
+    original(strategy)
+    session = Session.current()
+    for logger in strategy.lightning_module.trainer.loggers:
+        if isinstance(logger, pl.loggers.MLFlowLogger) and session.options.tracking and session.rank == 0:
+            session.use_mlflow_run(logger._tracking_uri, logger.run_id)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 import hvdrl
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
+from hvdrl.adapters.lightning.fitting import agree_on_stopping
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda values: values.sum(0),
@@ -43,8 +43,17 @@ class HvdrlStrategy:
 
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
-        if engine := jobs.require().engine:
-            engine.admit({type(self.model).__name__: self.model})
+        Session.current().share(type(self.model).__name__, self.model)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self.model.trainer
+        if isinstance(dataloader, DataLoader) and not trainer.predicting:
+            Session.current().divide_loader(dataloader, "training" if trainer.training else "evaluation")
+        return dataloader
+
+    def on_validation_end(self) -> None:
+        super().on_validation_end()  # type: ignore[misc]
+        agree_on_stopping(self.model.trainer)
 
     def barrier(self, name: str | None = None) -> None:
         hvdrl.barrier()
@@ -70,6 +79,13 @@ class HvdrlStrategy:
         return hvdrl.main_only(super().load_checkpoint)(*args, **kwargs)  # type: ignore[misc]
 
 
+class AverageFirst:
+    """Mixed into `Callback`, so that the later callbacks, the module and its clipping see the mean gradient."""
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        Session.current().average_gradients(optimizer)
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -89,16 +105,13 @@ class _Environment:
     local_rank = staticmethod(hvdrl.local_rank)
 
     def node_rank(self) -> int:
-        hosts = _hosts()
+        hosts = Session.current().hosts
         return list(dict.fromkeys(hosts)).index(hosts[hvdrl.rank()])
 
 
 def install(patches: Patches, pl: ModuleType) -> None:
     patches.replace(pl.utilities.rank_zero_only, "rank", hvdrl.rank())
-    patches.wrap(
-        pl.trainer.connectors.accelerator_connector._AcceleratorConnector, "__init__", partial(_connect, pl)
-    )
-    patches.wrap(pl.plugins.precision.Precision, "_after_closure", _average_first)
+    patches.wrap(pl.Trainer, "__init__", partial(_build_trainer, pl))
     # So that Lightning warns of an epoch's metric that lacks `sync_dist`, as it does under DDP.
     patches.wrap(pl.trainer.connectors.logger_connector.result, "_distributed_is_initialized", lambda _: True)
 
@@ -110,16 +123,11 @@ def sync_torchmetrics(patches: Patches, torchmetrics: ModuleType) -> None:
         return [part.to(tensor.device) for part in hvdrl.gather(tensor)]
 
     def sync(original: Callable[..., None], metric: Any, dist_sync_fn: Any = None, *a: Any, **k: Any) -> None:
-        if dist_sync_fn is None and world.group().size > 1 and jobs.require().training:
+        if dist_sync_fn is None and Session.current().group.size > 1 and Session.current().training:
             dist_sync_fn, k = gather, {**k, "distributed_available": lambda: True}
         original(metric, dist_sync_fn, *a, **k)
 
     patches.wrap(torchmetrics.Metric, "sync", sync)
-
-
-def _hosts() -> list[str]:
-    connection = world.connect()
-    return [seat.host for seat in connection.seats] if connection else []
 
 
 @functools.cache
@@ -127,14 +135,14 @@ def _mixed(mixin: type, base: type) -> type:
     return type(mixin.__name__, (mixin, base), {})
 
 
-def _connect(pl: ModuleType, original: Callable[..., None], connector: Any, /, **given: Any) -> None:
-    if not jobs.require().together:  # Under `main_only`.
-        return original(connector, **given)
+def _build_trainer(pl: ModuleType, original: Callable[..., None], trainer: Any, /, **given: Any) -> None:
+    if not Session.current().distributed:  # Under `main_only`.
+        return original(trainer, **given)
     environments = import_module(f"{pl.__name__}.plugins.environments")
-    asked, plugins = given["strategy"], given["plugins"] or []
+    asked, plugins = given.get("strategy", "auto"), given.get("plugins") or []
     plugins = list(plugins) if isinstance(plugins, Iterable) else [plugins]
     _require_supported(
-        pl, asked, given["sync_batchnorm"] or any(isinstance(p, pl.plugins.LayerSync) for p in plugins)
+        pl, asked, given.get("sync_batchnorm") or any(isinstance(p, pl.plugins.LayerSync) for p in plugins)
     )
     strategy = _mixed(HvdrlStrategy, pl.strategies.ParallelStrategy)(
         accelerator=getattr(asked, "_accelerator", None),
@@ -142,7 +150,7 @@ def _connect(pl: ModuleType, original: Callable[..., None], connector: Any, /, *
         checkpoint_io=getattr(asked, "_checkpoint_io", None),
         precision_plugin=getattr(asked, "_precision_plugin", None),
     )
-    hosts = _hosts()
+    hosts = Session.current().hosts
     given |= {
         "strategy": strategy,
         "devices": 1,
@@ -150,7 +158,8 @@ def _connect(pl: ModuleType, original: Callable[..., None], connector: Any, /, *
         "plugins": [p for p in plugins if not isinstance(p, environments.ClusterEnvironment)],
         "use_distributed_sampler": False,  # It repeats samples to fill the ranks' last batches.
     }
-    original(connector, **given)
+    original(trainer, **given)
+    trainer.callbacks.insert(0, _mixed(AverageFirst, pl.Callback)())
     own = strategy.root_device if strategy.root_device.type == "cpu" else torch.device(hvdrl.device())
     # Scripts multiply `num_devices` by `num_nodes`.
     strategy.parallel_devices = [own] * hosts.count(hosts[hvdrl.rank()])
@@ -172,11 +181,3 @@ def _require_supported(pl: ModuleType, strategy: Any, sync_batchnorm: bool) -> N
             "sync_batchnorm=True needs torch.distributed, which an hvdrl job does not start. Turn it off: each "
             "rank then normalises its own batch, and all get rank 0's running statistics."
         )
-
-
-def _average_first(original: Callable[..., None], precision: Any, module: Any, optimizer: Any) -> None:
-    """So that `on_before_optimizer_step` and any clipping of the script's own see the mean."""
-    job = jobs.require()
-    if job.engine and job.together:
-        job.engine.synchronize(optimizer)
-    original(precision, module, optimizer)

@@ -2,8 +2,7 @@
 
 from importlib import import_module
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class RllibAdapter(Adapter):

@@ -11,11 +11,8 @@ from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session, derive_seed
 from hvdrl.adapters.rllib import learner, outputs
-from hvdrl.comm import world
-from hvdrl.data.streams import derive
-from hvdrl.plugins.patches import Patches
 
 _WARM_UP = "num_steps_sampled_before_learning_starts"
 
@@ -23,7 +20,7 @@ _WARM_UP = "num_steps_sampled_before_learning_starts"
 def install(patches: Patches) -> None:
     patches.wrap(Algorithm, "setup", _set_up)
     outputs.install(patches)
-    if jobs.require().together:
+    if Session.current().distributed:
         learner.install(patches)
         patches.wrap(TrainIterCtx, "should_stop", _end_iteration_together)
         patches.wrap(DQN, "training_step", _warm_up_together)
@@ -33,16 +30,16 @@ def install(patches: Patches) -> None:
 
 
 def _set_up(original: Callable[..., None], algorithm: Any, config: Any) -> None:
-    job, name = jobs.require(), type(algorithm).__name__
-    if job.together:
+    session, name = Session.current(), type(algorithm).__name__
+    if session.distributed:
         _require_supported(algorithm, config)
-    if job.group.rank and config.seed is not None:  # The env runners seed themselves, in other processes.
-        vars(config)["seed"] = vars(algorithm.config)["seed"] = derive(config.seed, job.group.rank, 30)
-    job.budget.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
+    if session.rank and config.seed is not None:  # The env runners seed themselves, in other processes.
+        vars(config)["seed"] = vars(algorithm.config)["seed"] = derive_seed(config.seed, session.rank, 30)
+    session.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
     settings = {
         key: v for key, v in vars(config).items() if isinstance(v, (int, float, str)) and key[0] != "_"
     }
-    job.run.params({"rllib": {"type": name, **settings}})
+    session.log_params({"rllib": {"type": name, **settings}})
     original(algorithm, config)
 
 
@@ -64,7 +61,7 @@ def _require_supported(algorithm: Any, config: Any) -> None:
 
 def _end_iteration_together(original: Callable[..., bool], context: Any, results: Any) -> bool:
     """An iteration lasts for a least time, or a least number of steps."""
-    return world.group().all("end the iteration", original(context, results))
+    return Session.current().group.all("end the iteration", original(context, results))
 
 
 def _warm_up_together(original: Callable[..., None], algorithm: Any) -> None:
@@ -76,7 +73,7 @@ def _warm_up_together(original: Callable[..., None], algorithm: Any) -> None:
         own = metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0)
     limit = settings[_WARM_UP]
     settings[_WARM_UP] = (
-        0 if min(world.group().gather("fill the buffers", own).values()) >= limit else math.inf
+        0 if min(Session.current().group.gather("fill the buffers", own).values()) >= limit else math.inf
     )
     try:
         original(algorithm)

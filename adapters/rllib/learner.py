@@ -6,9 +6,7 @@ from typing import Any
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
@@ -27,19 +25,19 @@ def install(patches: Patches) -> None:
 
 
 def _averaged(original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    gradients, job = original(learner, *args, **kwargs), jobs.require()
-    if not (job.engine and job.together):
+    gradients, session = original(learner, *args, **kwargs), Session.current()
+    if not session.distributed:
         return gradients
     for key, gradient in gradients.items():
         learner._params[key].grad = gradient
     for optimizer in learner._optimizer_parameters:
-        job.engine.synchronize(optimizer)
+        session.average_gradients(optimizer)
     return {key: learner._params[key].grad for key in gradients}
 
 
 def _agree_on_plan(original: Callable[..., Any], learner: Any, plan: Any) -> Any:
     """As RLlib's own learners do: the most minibatches that any wants, and a flag holds if it does on any."""
-    plans = world.group().gather("plan an update", plan).values()
+    plans = Session.current().group.gather("plan an update", plan).values()
     return type(plan)(
         *(
             tuple(map(max, zip(*values, strict=True))) if isinstance(values[0], tuple) else max(values)
@@ -50,9 +48,11 @@ def _agree_on_plan(original: Callable[..., Any], learner: Any, plan: Any) -> Any
 
 def _update(original: Callable[..., Any], learner: Any, /, *a: Any, timesteps: Any = None, **k: Any) -> Any:
     """Target networks and learning rates go by these counts."""
-    return original(learner, *a, timesteps=world.group().broadcast("count the steps", timesteps, True), **k)
+    return original(
+        learner, *a, timesteps=Session.current().group.broadcast("count the steps", timesteps, True), **k
+    )
 
 
 def _on_mean_kl(original: Callable[..., None], learner: Any, *, kl_loss: float, **kwargs: Any) -> None:
-    losses = world.group().gather("average the KL divergence", float(kl_loss)).values()
+    losses = Session.current().group.gather("average the KL divergence", float(kl_loss)).values()
     original(learner, kl_loss=sum(losses) / len(losses), **kwargs)

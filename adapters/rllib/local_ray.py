@@ -11,8 +11,7 @@ import ray
 from ray._private import ray_constants, services
 
 import hvdrl
-from hvdrl.plugins import environment
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches
 
 
 def install(patches: Patches) -> None:
@@ -38,5 +37,9 @@ def _start_api_server(patches: Patches, original: Callable[..., Any], *args: Any
     patches.on_undo(home.cleanup)
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
     Path(home.name, ".ray").symlink_to(Path.home() / ".ray")  # Ray's access token.
-    with environment.variables({"PYTHONUSERBASE": site.getuserbase(), "HOME": home.name}):
+    moved = Patches()
+    moved.set_variables({"PYTHONUSERBASE": site.getuserbase(), "HOME": home.name})
+    try:
         return original(*args, **kwargs)
+    finally:
+        moved.undo()

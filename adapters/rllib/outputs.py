@@ -11,37 +11,35 @@ from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 _LOGGED = ("env_runners", "learners", "evaluation")
 _Path = tuple[Any, ...]
 
 
 def install(patches: Patches) -> None:
-    job = jobs.require()
+    session = Session.current()
     patches.wrap(Algorithm, "train", _train)
-    if job.together:
+    if session.distributed:
         patches.wrap(Algorithm, "save_to_path", _save)
         patches.wrap(Algorithm, "restore_from_path", _load)
         patches.wrap(Algorithm, "from_checkpoint", _load)
-    if job.group.rank:
+    if session.rank:
         patches.wrap(Algorithm, "_setup_logdir", partial(_scratch_folder, patches))
 
 
 def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
-    job, result = jobs.require(), original(algorithm)
-    job.episodes.steps += int(result.get("env_runners", {}).get("num_env_steps_sampled", 0))
-    job.check()
-    ranks = world.group().gather("average RLlib's results", dict(_numbers(result, ()))).values()
+    session, result = Session.current(), original(algorithm)
+    session.count_env_steps(int(result.get("env_runners", {}).get("num_env_steps_sampled", 0)))
+    session.check()
+    ranks = Session.current().group.gather("average RLlib's results", dict(_numbers(result, ()))).values()
     logged = {}
     for path in dict.fromkeys(path for found in ranks for path in found):
         value = _pooled(str(path[-1]), [found[path] for found in ranks if path in found])
         reduce(lambda inner, key: inner.setdefault(key, {}), path[:-1], result)[path[-1]] = value
         if path[0] in _LOGGED and not math.isnan(value) and not any("timer" in str(key) for key in path):
             logged["/".join(map(str, path))] = value
-    job.run.metrics(logged, result["training_iteration"])
+    session.log_metrics(logged, result["training_iteration"])
     return result
 
 
@@ -62,13 +60,13 @@ def _pooled(name: str, values: list[Any]) -> Any:
 
 
 def _save(original: Callable[..., str], algorithm: Any, path: Any = None, **kwargs: Any) -> str:
-    own = jobs.require().for_writing(path) if "://" not in str(path) else path
+    own = Session.current().path_for_writing(path) if "://" not in str(path) else path
     saved = original(algorithm, own, **kwargs)
     return saved if own is path else os.fspath(path)
 
 
 def _load(original: Callable[..., Any], owner: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(owner, jobs.require().for_reading(path), *args, **kwargs)
+    return original(owner, Session.current().path_for_reading(path), *args, **kwargs)
 
 
 def _scratch_folder(patches: Patches, original: Callable[..., None], algorithm: Any) -> None:

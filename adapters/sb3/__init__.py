@@ -1,7 +1,6 @@
 """Stable-Baselines3, sb3-contrib and the RL Zoo. Nothing is stored on a model, which `save` pickles whole."""
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class Sb3Adapter(Adapter):

@@ -8,12 +8,11 @@ from typing import Any
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from hvdrl import jobs
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
-    if rank := jobs.require().group.rank:
+    if rank := Session.current().rank:
         patches.wrap(ResultsWriter, "__init__", partial(_own_file, rank))
         patches.wrap(SubprocVecEnv, "__init__", partial(_start_workers, rank))
         patches.wrap(SubprocVecEnv, "reset", _reset_workers)
@@ -44,11 +43,11 @@ def _make_in_worker(rank: int, make: Callable[[], Any]) -> Any:
 
 
 def _reset_workers(original: Callable[..., Any], envs: Any) -> Any:
-    seeds = jobs.require().seeds
-    if seeds and seeds.training:
-        fresh = seeds.fresh(envs)
+    session = Session.current()
+    if session.training:
+        fresh = session.fresh_seed(envs)
         envs._seeds = [
-            seeds.for_rank(seed) if seed is not None else fresh and fresh + index
+            session.rank_seed(seed) if seed is not None else fresh and fresh + index
             for index, seed in enumerate(envs._seeds)
         ]
     return original(envs)

@@ -13,12 +13,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Loop, Patches, Session
 from hvdrl.adapters.sb3 import resuming
 from hvdrl.adapters.sb3.steering import Steering
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
-from hvdrl.resume.loop import Loop
 
 _WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
 _SETTINGS = (bool, int, float, str)
@@ -41,7 +38,7 @@ class Learning:
     def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._loop
         try:
-            with jobs.require().checkpoints.loop() as self._loop:
+            with Session.current().loop() as self._loop:
                 return original(model, *args, **kwargs)
         finally:
             self._loop = outer
@@ -55,25 +52,25 @@ class Learning:
         *args: Any,
         **kwargs: Any,
     ) -> tuple[int, Any]:
-        job, name = jobs.require(), type(model).__name__
-        if job.together and _WITHOUT_OPTIMIZER & {cls.__name__ for cls in type(model).__mro__}:
+        session, name = Session.current(), type(model).__name__
+        if session.distributed and _WITHOUT_OPTIMIZER & {cls.__name__ for cls in type(model).__mro__}:
             raise hvdrl.UnsupportedError(
                 f"{name} writes its policy's weights without an optimizer, so each rank would train its own. "
                 "Run it in one process, or use PPO."
             )
         if isinstance(model, OnPolicyAlgorithm):
-            job.budget.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
+            session.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
         elif getattr(model, "replay_buffer", None) is not None:
-            job.budget.batch(model.batch_size)
+            session.batch_size(model.batch_size)
             self._watch_samples(type(model.replay_buffer))
-        job.attach([(name, model)])
-        total, steps = original(model, job.budget.steps(total_timesteps), callback, *args, **kwargs)
+        session.attach({name: model})
+        total, steps = original(model, session.env_steps(total_timesteps), callback, *args, **kwargs)
         self._models += 1
         if self._models == 1:
             own = {key: v for key, v in vars(model).items() if isinstance(v, _SETTINGS) and key[0] != "_"}
-            job.run.params({"sb3": {"type": name, **own, "total_timesteps": total_timesteps}})
+            session.log_params({"sb3": {"type": name, **own, "total_timesteps": total_timesteps}})
         if model.logger.dir and model.tensorboard_log:
-            job.note("logs", model.logger.dir)
+            session.note("logs", model.logger.dir)
         artifact = "model.zip" if self._models == 1 else f"model_{self._models}.zip"
         steering = Steering(model, steps, self._loop, may_stop=callback is not None, artifact=artifact)
         if self._loop.saves and resuming.restore(self._loop, model, list(steering.callbacks())):
@@ -108,9 +105,9 @@ def _wait_for_buffer(
 
 def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: int, *a: Any, **k: Any) -> Any:
     if type(buffer) is kind:  # Not again for a subclass that calls `super()`.
-        job = jobs.require()
-        batch_size = job.budget.batch(batch_size)
-        job.samples += batch_size
+        session = Session.current()
+        batch_size = session.batch_size(batch_size)
+        session.count_samples(batch_size)
     return original(buffer, batch_size, *a, **k)
 
 
@@ -118,11 +115,11 @@ def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any],
     original(model, infos, dones)
     for info in infos:
         if episode := info.get("episode"):
-            jobs.require().episodes.add(episode["r"], episode["l"])
+            Session.current().count_episode(episode["r"], episode["l"])
 
 
 def _evaluate_on_main(original: Callable[..., bool], callback: BaseCallback) -> bool:
-    if not isinstance(callback, EvalCallback) or world.group().rank == 0:
+    if not isinstance(callback, EvalCallback) or Session.current().group.rank == 0:
         return original(callback)
     callback.n_calls += 1
     callback.num_timesteps = callback.model.num_timesteps
@@ -134,4 +131,4 @@ def _collect_until_all_are_done(original: Callable[..., bool], train_freq: Any, 
     more = original(train_freq, *a, **k)
     if train_freq.unit.value == "step":
         return more
-    return world.group().any("finish an episode", more)
+    return Session.current().group.any("finish an episode", more)

@@ -11,26 +11,27 @@ from typing import Any
 from stable_baselines3.common import logger, save_util
 from stable_baselines3.common.vec_env import VecNormalize
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
-from hvdrl.report.names import as_number
+from hvdrl.adapter import Patches, Session, as_number
 
 
 def install(patches: Patches) -> None:
-    job = jobs.require()
-    if job.group.rank:
+    session = Session.current()
+    if session.rank:
         patches.wrap_everywhere(logger, "configure", _silent_logger)
     else:
         patches.wrap(logger.Logger, "dump", _dump)
-    if job.together:
+    if session.distributed:
         patches.wrap_everywhere(save_util, "save_to_zip_file", partial(_save, ".zip"))
         patches.wrap_everywhere(save_util, "save_to_pkl", partial(_save, ".pkl"))
         patches.wrap_everywhere(save_util, "load_from_zip_file", partial(_load, ".zip"))
         patches.wrap_everywhere(save_util, "load_from_pkl", partial(_load, ".pkl"))
-        patches.wrap(VecNormalize, "save", lambda save, env, save_path: save(env, job.for_writing(save_path)))
         patches.wrap(
-            VecNormalize, "load", lambda load, load_path, venv: load(job.for_reading(load_path), venv)
+            VecNormalize, "save", lambda save, env, save_path: save(env, session.path_for_writing(save_path))
+        )
+        patches.wrap(
+            VecNormalize,
+            "load",
+            lambda load, load_path, venv: load(session.path_for_reading(load_path), venv),
         )
         patches.when_imported("rl_zoo3.exp_manager", partial(_install_zoo, patches))
 
@@ -49,19 +50,19 @@ def _dump(original: Callable[..., None], log: logger.Logger, step: int = 0) -> N
         and as_number(value) is not None
         and (not board or "tensorboard" in (log.name_to_excluded.get(name) or ()))
     }
-    jobs.require().run.metrics(numbers, step)
+    Session.current().log_metrics(numbers, step)
     original(log, step)
 
 
 def _save(suffix: str, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(path, (str, os.PathLike)) and not Path(path).suffix:
         path = f"{path}{suffix}"
-    original(jobs.require().for_writing(path), *args, **kwargs)
+    original(Session.current().path_for_writing(path), *args, **kwargs)
 
 
 def _load(suffix: str, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
     for name in (path, f"{path}{suffix}") if isinstance(path, (str, os.PathLike)) else ():
-        if (own := jobs.require().for_reading(name)) is not name:
+        if (own := Session.current().path_for_reading(name)) is not name:
             return original(own, *args, **kwargs)
     return original(path, *args, **kwargs)
 
@@ -71,8 +72,10 @@ def _install_zoo(patches: Patches, module: ModuleType) -> None:
         """The Zoo numbers a run's folder after those that exist, so a late rank would pick the next."""
         original(manager, *args, **kwargs)
         own = manager.save_path, manager.params_path
-        manager.save_path, manager.params_path = world.group().broadcast("choose the Zoo's folder", own)
+        manager.save_path, manager.params_path = Session.current().group.broadcast(
+            "choose the Zoo's folder", own
+        )
 
     patches.wrap(module.ExperimentManager, "__init__", choose_folder)
-    if jobs.require().group.rank:
+    if Session.current().rank:
         patches.wrap(module.ExperimentManager, "_save_config", lambda *arguments: None)

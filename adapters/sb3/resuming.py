@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdrl.resume.loop import Loop
-from hvdrl.resume.things import Attributes
+from hvdrl.adapter import Attributes, Loop
 
 _COUNTERS = (
     "num_timesteps _n_updates _episode_num _n_calls _current_progress_remaining exploration_rate "
@@ -44,7 +43,7 @@ class _Buffer(Attributes):
     def load_state_dict(self, state: Any) -> None:
         """The episodes that were under way end here, so that nothing is drawn across the gap."""
         super().load_state_dict(state)
-        buffer: Any = self._owner
+        buffer: Any = self.owner
         if hasattr(buffer, "truncate_last_trajectory"):
             buffer.truncate_last_trajectory()
         elif getattr(buffer, "n_steps", 1) > 1:

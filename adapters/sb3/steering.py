@@ -6,9 +6,7 @@ from typing import Any
 from stable_baselines3.common.callbacks import CallbackList, EvalCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.resume.loop import Loop
+from hvdrl.adapter import Loop, Session
 
 _POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
 _SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
@@ -23,7 +21,7 @@ class Steering:
         self._callback = callback
         self._may_stop = may_stop
         self._artifact = artifact
-        self._job = jobs.require()
+        self._session = Session.current()
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
         self._in_rollout = self._unpooled = 0
         self.update_locals = callback.update_locals
@@ -43,11 +41,11 @@ class Steering:
     def on_step(self) -> bool:
         """In an on-policy rollout ranks do not wait for each other: a stop reaches them at its last step."""
         go_on = bool(self._callback.on_step())
-        self._job.episodes.steps += self._model.n_envs
+        self._session.count_env_steps(self._model.n_envs)
         self._in_rollout += 1
         self._unpooled += 1
         if self._may_stop and (not go_on or not self._on_policy or self._in_rollout == self._model.n_steps):
-            ranks = world.group().gather(
+            ranks = Session.current().group.gather(
                 "ask the callbacks whether to stop", (go_on, self._model.num_timesteps)
             )
             if not all(answer for answer, _ in ranks.values()):
@@ -58,22 +56,22 @@ class Steering:
     def on_rollout_end(self) -> None:
         if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
             self._unpooled = 0
-            self._job.pool()
+            self._session.pool()
         self._callback.on_rollout_end()
-        if self._job.together and getattr(self._model, "target_kl", None) is not None:
+        if self._session.distributed and getattr(self._model, "target_kl", None) is not None:
             self._model.target_kl = _KlLimit(self._model.target_kl)
 
     def on_training_end(self) -> None:
         self._release_kl_limit()
-        self._job.check()
+        self._session.check()
         self._loop.finish(self._model.num_timesteps - self._first_step)
         for evaluation in (found for found in self.callbacks() if isinstance(found, EvalCallback)):
             own = {name: getattr(evaluation, name) for name in _EVALUATION_RESULTS}
-            vars(evaluation).update(world.group().broadcast("share an evaluation", own))
+            vars(evaluation).update(Session.current().group.broadcast("share an evaluation", own))
         self._callback.on_training_end()
-        self._job.keep(self._artifact, self._model.save)
+        self._session.log_file(self._artifact, self._model.save)
         if normaliser := self._model.get_vec_normalize_env():
-            self._job.keep(self._artifact.replace(".zip", "_vecnormalize.pkl"), normaliser.save)
+            self._session.log_file(self._artifact.replace(".zip", "_vecnormalize.pkl"), normaliser.save)
 
     def _release_kl_limit(self) -> None:
         if isinstance(getattr(self._model, "target_kl", None), _KlLimit):
@@ -97,7 +95,7 @@ class _AnyAbove:
         self._limit = limit
 
     def __lt__(self, kl: Any) -> bool:
-        return world.group().any("test the KL limit", kl > self._limit)
+        return Session.current().group.any("test the KL limit", kl > self._limit)
 
 
 def _with_children(callback: Any) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """Tianshou's on-policy, off-policy and offline trainers."""
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 
 class TianshouAdapter(Adapter):

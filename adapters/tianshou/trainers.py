@@ -12,10 +12,8 @@ from tianshou.data import Batch, SequenceSummaryStats
 from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Trainer
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session
 from hvdrl.adapters.tianshou.data import own_episodes
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
 
 _POOL_EVERY = 500  # Environment steps.
 
@@ -31,16 +29,16 @@ class Trainers:
         patches.wrap(Trainer, "_should_stop_training_early", _stop_together)
         patches.wrap(OnlineTrainer, "_collect_training_data", _collect)
         patches.wrap(OfflineTrainer, "__init__", _shard)
-        if jobs.require().together:
+        if Session.current().distributed:
             patches.wrap(Batch, "split", self._split)
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        job = jobs.require()
+        session = Session.current()
         result = original(trainer, *args, **kwargs)
-        job.check()
+        session.check()
         self._runs += 1
         name = "model.pt" if self._runs == 1 else f"model_{self._runs}.pt"
-        job.keep(name, lambda path: torch.save(trainer.algorithm.state_dict(), path))
+        session.log_file(name, lambda path: torch.save(trainer.algorithm.state_dict(), path))
         return result
 
     def _update(
@@ -51,11 +49,11 @@ class Trainers:
         buffer: Any,
         **kwargs: Any,
     ) -> Any:
-        job = jobs.require()
+        session = Session.current()
         _require_supported(algorithm)
         if sample_size:
-            sample_size = job.budget.batch(sample_size)
-        job.samples += sample_size or (0 if buffer is None else len(buffer))
+            sample_size = session.batch_size(sample_size)
+        session.count_samples(sample_size or (0 if buffer is None else len(buffer)))
         self._on_policy_update = isinstance(algorithm, OnPolicyAlgorithm)
         try:
             return original(algorithm, sample_size, buffer, **kwargs)
@@ -74,7 +72,7 @@ class Trainers:
         if self._on_policy_update and shuffle:
             whole, rest = divmod(len(batch), len(batch) if size == -1 else size)
             own = max(1, whole + (rest > 0 and not merge_last))
-            fewest = min(world.group().gather("divide a rollout", own).values())
+            fewest = min(Session.current().group.gather("divide a rollout", own).values())
             if fewest < own:
                 return (batch[part] for part in np.array_split(np.random.permutation(len(batch)), fewest))
         return original(batch, size, shuffle, merge_last)
@@ -83,7 +81,7 @@ class Trainers:
 def _require_supported(algorithm: Any) -> None:
     while hasattr(algorithm, "wrapped_algorithm"):
         algorithm = algorithm.wrapped_algorithm
-    if isinstance(algorithm, (NPG, PSRL)) and jobs.require().together:
+    if isinstance(algorithm, (NPG, PSRL)) and Session.current().distributed:
         raise hvdrl.UnsupportedError(
             f"{type(algorithm).__name__} changes its policy without an optimizer, so each rank would train its "
             "own. Run it in one process, or use PPO."
@@ -91,20 +89,20 @@ def _require_supported(algorithm: Any) -> None:
 
 
 def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-    job, algorithm, params = jobs.require(), trainer.algorithm, trainer.params
+    session, algorithm, params = Session.current(), trainer.algorithm, trainer.params
     _require_supported(algorithm)
     name = type(algorithm).__name__
     if isinstance(trainer, OnPolicyTrainer) and (
         size := params.batch_size or params.collection_step_num_env_steps
     ):
-        job.budget.whole_batch(size, name)
+        session.whole_batch(size, name)
     if isinstance(trainer, OnlineTrainer):
-        job.attach([(name, algorithm), ("training_collector", params.training_collector)])
-        own = job.budget.steps(params.epoch_num_steps)
+        session.attach({name: algorithm, "training_collector": params.training_collector})
+        own = session.env_steps(params.epoch_num_steps)
         if own != params.epoch_num_steps and not isinstance(params.epoch_num_steps, _Share):
             trainer.params = dataclasses.replace(params, epoch_num_steps=_Share(own))
     else:
-        job.attach([(name, algorithm)])
+        session.attach({name: algorithm})
     original(trainer, *args, **kwargs)
 
 
@@ -114,34 +112,34 @@ class _Share(int):
 
 def _shard(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
-    if jobs.require().together:
+    if Session.current().distributed:
         trainer._buffer = own_episodes(trainer._buffer)
 
 
 def _collect(original: Callable[..., Any], trainer: Any) -> Any:
-    job, stats = jobs.require(), original(trainer)
-    job.episodes.steps += stats.n_collected_steps
+    session, stats = Session.current(), original(trainer)
+    session.count_env_steps(stats.n_collected_steps)
     for episode_return, length in zip(stats.returns, stats.lens, strict=True):
-        job.episodes.add(np.mean(episode_return), length)
+        session.count_episode(np.mean(episode_return), length)
     _pool(stats)
     if trainer._env_step % _POOL_EVERY + stats.n_collected_steps >= _POOL_EVERY:
-        job.pool()
+        session.pool()
     return stats
 
 
 def _test(original: Callable[..., Any], trainer: Any) -> Any:
     """Every rank plays the test episodes, and the score is that of them all."""
-    job = jobs.require()
-    job.check()
+    session = Session.current()
+    session.check()
     stats = original(trainer)
     _pool(stats)
-    job.run.metrics({"hvdrl/test_return": stats.returns_stat.mean}, trainer._env_step)
+    session.log_metrics({"hvdrl/test_return": stats.returns_stat.mean}, trainer._env_step)
     return stats
 
 
 def _pool(stats: Any) -> None:
     """The episodes become those of all ranks. The steps become the mean, which sets the number of updates."""
-    group = world.group()
+    group = Session.current().group
     if group.size == 1:
         return
     ranks = group.gather(
@@ -157,4 +155,4 @@ def _pool(stats: Any) -> None:
 
 
 def _stop_together(original: Callable[..., bool], trainer: Any, **kwargs: Any) -> bool:
-    return world.group().any("ask stop_fn", original(trainer, **kwargs))
+    return Session.current().group.any("ask stop_fn", original(trainer, **kwargs))

@@ -6,8 +6,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from hvdrl.plugins.adapter import Adapter
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Adapter, Patches
 
 # `import torchrl` loads few of these, and each takes a while. Our module, and its function, for each.
 _PARTS = {

@@ -7,34 +7,33 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session
 from hvdrl.adapters.torchrl.statistics import VecNorms
-from hvdrl.data.seeds import Seeds
-from hvdrl.plugins.patches import Patches
 
 
 def install(patches: Patches, collectors: ModuleType) -> None:
-    job, norms = jobs.require(), VecNorms()
-    job.on_pool.append(norms.merge)
+    session, norms = Session.current(), VecNorms()
+    session.on_pool(norms.merge)
     for kind in (collectors.Collector, collectors.MultiCollector):
         patches.wrap(kind, "__init__", _share_frames)
     patches.wrap(collectors.BaseCollector, "__iter__", partial(_iterate, patches, norms))
-    if job.seeds:
+    if session.distributed:
         for kind in (collectors.MultiSyncCollector, collectors.MultiAsyncCollector):
-            patches.wrap(kind, "set_seed", partial(_derive_seed, job.seeds))
+            patches.wrap(kind, "set_seed", partial(_derive_seed, session))
 
 
 def install_envs(patches: Patches, envs: ModuleType) -> None:
-    if seeds := jobs.require().seeds:
+    session = Session.current()
+    if session.distributed:
         for kind in (envs.EnvBase, envs.ParallelEnv):
-            patches.wrap(kind, "set_seed", partial(_derive_seed, seeds))
-        patches.wrap(envs.EnvBase, "reset", partial(_reset_apart, seeds, envs.ModelBasedEnvBase))
+            patches.wrap(kind, "set_seed", partial(_derive_seed, session))
+        patches.wrap(envs.EnvBase, "reset", partial(_reset_apart, session, envs.ModelBasedEnvBase))
 
 
 def _share_frames(original: Callable[..., None], collector: Any, /, *args: Any, **kwargs: Any) -> None:
     total, batch = kwargs.get("total_frames"), kwargs.get("frames_per_batch", 1)
     if total is not None and total > 0:
-        kwargs["total_frames"] = jobs.require().budget.steps(
+        kwargs["total_frames"] = Session.current().env_steps(
             total, batch if isinstance(batch, int) else sum(batch)
         )
     original(collector, *args, **kwargs)
@@ -43,12 +42,11 @@ def _share_frames(original: Callable[..., None], collector: Any, /, *args: Any, 
 def _iterate(
     patches: Patches, norms: VecNorms, original: Callable[..., Any], collector: Any
 ) -> Iterator[Any]:
-    job = jobs.require()
-    own = job.together or job.engine is None
-    if not own or threading.current_thread() is not threading.main_thread():
+    session = Session.current()
+    if session.on_the_side or threading.current_thread() is not threading.main_thread():
         yield from original(collector)
         return
-    if job.seeds and (seed := job.seeds.fresh(collector)) is not None:
+    if (seed := session.fresh_seed(collector)) is not None:
         collector.set_seed(seed)
         collector.reset()  # It has reset once already, perhaps to the state that rank 0 starts from.
     norms.watch(getattr(collector, "env", None))
@@ -60,30 +58,30 @@ def _iterate(
 
 
 def _count_episodes(batch: Any, running: dict[int, list[float]]) -> None:
-    episodes, mask = jobs.require().episodes, batch.get(("collector", "mask"), None)
+    session, mask = Session.current(), batch.get(("collector", "mask"), None)
     columns = [
         batch.get(key, None) for key in [("collector", "traj_ids"), ("next", "reward"), ("next", "done")]
     ]
-    episodes.steps += batch.numel() if mask is None else int(mask.sum())
+    session.count_env_steps(batch.numel() if mask is None else int(mask.sum()))
     if all(column is not None and column.numel() == batch.numel() for column in columns):
         rows = [(column if mask is None else column[mask]).flatten().tolist() for column in columns]
         for trajectory, reward, done in zip(*rows, strict=True):
             running[trajectory][0] += reward
             running[trajectory][1] += 1
             if done:
-                episodes.add(*running.pop(trajectory))
+                session.count_episode(*running.pop(trajectory))
 
 
 def _derive_seed(
-    seeds: Seeds, original: Callable[..., Any], owner: Any, seed: Any = None, *a: Any, **k: Any
+    session: Session, original: Callable[..., Any], owner: Any, seed: Any = None, *a: Any, **k: Any
 ) -> Any:
-    return original(owner, seeds.for_rank(seed) if seeds.training else seed, *a, **k)
+    return original(owner, session.rank_seed(seed), *a, **k)
 
 
 def _reset_apart(
-    seeds: Seeds, imagined: type, original: Callable[..., Any], env: Any, /, *a: Any, **k: Any
+    session: Session, imagined: type, original: Callable[..., Any], env: Any, /, *a: Any, **k: Any
 ) -> Any:
     """Its generator may be a `torch.Generator`, or in a worker, where the core does not reach."""
-    if not isinstance(env, imagined) and (seed := seeds.fresh(env)) is not None:
+    if not isinstance(env, imagined) and (seed := session.fresh_seed(env)) is not None:
         env.set_seed(seed)
     return original(env, *a, **k)

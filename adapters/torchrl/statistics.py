@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from hvdrl import jobs
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
+from hvdrl.adapter import Patches, Session
 
 _STATE = {"VecNorm": ("_td",), "VecNormV2": ("_loc", "_var", "_count")}
 
@@ -24,13 +22,13 @@ def install_kl_penalty(patches: Patches, module: ModuleType) -> None:
 
 def joined(what: str, rows: torch.Tensor) -> torch.Tensor:
     """The rows of all ranks."""
-    return torch.cat(list(world.group().gather(what, rows.detach().to("cpu", copy=True)).values())).to(
-        rows.device
-    )
+    return torch.cat(
+        list(Session.current().group.gather(what, rows.detach().to("cpu", copy=True)).values())
+    ).to(rows.device)
 
 
 def _update_from_all(original: Callable[..., None], norm: Any, value_target: torch.Tensor) -> None:
-    if jobs.require().together:
+    if Session.current().distributed:
         norm._check_trailing_shape(value_target)
         value_target = joined("update a value norm", value_target.reshape(-1, *norm.shape))
     original(norm, value_target)
@@ -38,7 +36,7 @@ def _update_from_all(original: Callable[..., None], norm: Any, value_target: tor
 
 def _adapt_to_mean_kl(original: Callable[..., Any], loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The loss has moved `beta` by this rank's KL. The move is made again, by that of all."""
-    if not jobs.require().together:
+    if not Session.current().distributed:
         return original(loss, *args, **kwargs)
     before = loss.beta.clone()
     result = original(loss, *args, **kwargs)
@@ -68,7 +66,9 @@ class VecNorms:
             if (state := getattr(transform, name, None)) is not None
             for key, tensor in state.items(include_nested=True, leaves_only=True)
         }
-        ranks = world.group().gather("merge VecNorm", {k: t.to("cpu", copy=True) for k, t in tensors.items()})
+        ranks = Session.current().group.gather(
+            "merge VecNorm", {k: t.to("cpu", copy=True) for k, t in tensors.items()}
+        )
         for key, tensor in tensors.items() if len(ranks) > 1 else ():
             if all(key in found for found in ranks.values()):
                 tensor.copy_(torch.stack([found[key].double() for found in ranks.values()]).mean(0))

@@ -10,21 +10,19 @@ from typing import Any
 import torch
 
 import hvdrl
-from hvdrl import jobs
+from hvdrl.adapter import Patches, Session
 from hvdrl.adapters.torchrl.statistics import joined
-from hvdrl.comm import world
-from hvdrl.plugins.patches import Patches
 
 
 def install(patches: Patches, module: ModuleType) -> None:
-    job = jobs.require()
+    session = Session.current()
     patches.wrap(module.Trainer, "train", _train)
-    if job.together:
+    if session.distributed:
         patches.wrap(module.Trainer, "_process_optim_batch_hook", _next_batch)
         patches.wrap(module.RewardNormalizer, "update_reward_stats", _update_from_all)
     patches.wrap(module.Trainer, "_pre_steps_log_hook", _agree_on_frames)
     patches.wrap(module.Trainer, "_post_steps_log_hook", _agree_on_stop)
-    if job.group.rank:
+    if session.rank:
         patches.wrap(module.Trainer, "_save_trainer", lambda original, trainer: None)
 
 
@@ -33,7 +31,7 @@ def install_csv_logger(patches: Patches, module: ModuleType) -> None:
         original: Callable[..., None], logger: Any, name: str, value: Any, step: Any = None
     ) -> None:
         original(logger, name, value, step)
-        jobs.require().run.metrics({name: value}, step)
+        Session.current().log_metrics({name: value}, step)
 
     def elsewhere(
         original: Callable[..., None], logger: Any, exp_name: str, log_dir: Any = None, *a: Any, **k: Any
@@ -42,7 +40,7 @@ def install_csv_logger(patches: Patches, module: ModuleType) -> None:
         patches.on_undo(partial(shutil.rmtree, scratch, ignore_errors=True))
         original(logger, exp_name, scratch, *a, **k)
 
-    if jobs.require().group.rank:
+    if Session.current().rank:
         patches.wrap(module.CSVLogger, "__init__", elsewhere)
         for name in ("log_scalar", "log_video", "log_hparams"):
             patches.wrap(module.CSVLogger, name, lambda *args, **kwargs: None)
@@ -51,34 +49,34 @@ def install_csv_logger(patches: Patches, module: ModuleType) -> None:
 
 
 def _train(original: Callable[..., Any], trainer: Any) -> Any:
-    job = jobs.require()
-    if job.together and (trainer.async_collection or trainer.learner_backend != "local"):
+    session = Session.current()
+    if session.distributed and (trainer.async_collection or trainer.learner_backend != "local"):
         raise hvdrl.UnsupportedError(
             "A Trainer with async_collection=True, or a remote learner_backend, takes a different number of steps "
             "on each rank. Leave those arguments at their defaults."
         )
-    job.attach([("loss_module", trainer.loss_module)])
-    whole, trainer.total_frames = trainer.total_frames, job.budget.steps(trainer.total_frames)
+    session.attach({"loss_module": trainer.loss_module})
+    whole, trainer.total_frames = trainer.total_frames, session.env_steps(trainer.total_frames)
     try:
         result = original(trainer)
     finally:
         trainer.total_frames = whole
-    job.check()
-    job.keep("model.pt", lambda path: torch.save(trainer.loss_module.state_dict(), path))
+    session.check()
+    session.log_file("model.pt", lambda path: torch.save(trainer.loss_module.state_dict(), path))
     return result
 
 
 def _agree_on_frames(original: Callable[..., None], trainer: Any, batch: Any) -> None:
     """Whole trajectories make each rank's batch another length."""
-    counts = world.group().gather("count frames", trainer.collected_frames).values()
+    counts = Session.current().group.gather("count frames", trainer.collected_frames).values()
     trainer.collected_frames = sum(counts) // len(counts)
-    jobs.require().pool()
+    Session.current().pool()
     original(trainer, batch)
 
 
 def _agree_on_stop(original: Callable[..., None], trainer: Any, batch: Any) -> None:
     original(trainer, batch)
-    trainer._stop_training = world.group().any("ask whether to stop", trainer._stop_training)
+    trainer._stop_training = Session.current().group.any("ask whether to stop", trainer._stop_training)
 
 
 def _next_batch(original: Callable[..., Any], trainer: Any, batch: Any) -> Any:
@@ -87,7 +85,7 @@ def _next_batch(original: Callable[..., Any], trainer: Any, batch: Any) -> Any:
         sampled = original(trainer, batch)
     except StopIteration:
         sampled = None
-    return sampled if world.group().all("sample a batch", sampled is not None) else None
+    return sampled if Session.current().group.all("sample a batch", sampled is not None) else None
 
 
 def _update_from_all(original: Callable[..., None], normaliser: Any, batch: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from hvdrl.comm.placement import placement
+from hvdrl.host.placement import placement
 from hvdrl.launch import script as scripts
 from hvdrl.launch.hosts import Hosts
 from hvdrl.launch.supervisor import supervise

@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 import click
 import psutil
 
-from hvdrl.report import store
+from hvdrl.report import tracking_store
 from hvdrl.report.credentials import without_credentials
 
 _HOST = "127.0.0.1"
@@ -21,7 +21,7 @@ _HOST = "127.0.0.1"
 _RUNS = "/#/experiments/0/runs?workflowType=machine_learning"
 _SERVER = ["--host", _HOST, "--workers", "1", "--uvicorn-opts", "--no-access-log"]
 # MLflow's job runner starts several more processes, and serves nothing that training runs use.
-_QUIET = store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+_QUIET = tracking_store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
 
 
 @click.command()
@@ -29,13 +29,13 @@ _QUIET = store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
 @click.option("--browser/--no-browser", default=True, help="Open the page, if there is a screen.")
 def ui(port: int, browser: bool) -> None:
     """Serve the MLflow UI for this folder's runs, on loopback."""
-    uri = store.default_uri()
+    uri = tracking_store.default_uri()
     if uri.startswith(("http:", "https:", "databricks")):
         raise click.ClickException(
             f"MLFLOW_TRACKING_URI sends runs to {without_credentials(uri)}, which has a UI of its own. "
             "Open that, or unset the variable to see this folder's runs."
         )
-    if (path := store.sqlite_file(uri)) and not path.exists():
+    if (path := tracking_store.sqlite_file(uri)) and not path.exists():
         raise click.ClickException(
             f"There are no runs: {path} does not exist. Go to the folder where the job ran."
         )

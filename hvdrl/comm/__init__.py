@@ -1,1 +1,1 @@
-"""Everything that passes between ranks. No other package imports Horovod or mpi4py."""
+"""How bytes move between ranks."""

@@ -15,8 +15,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from hvdrl.comm import exits, library
+from hvdrl.comm import library
 from hvdrl.errors import SetupError
+from hvdrl.host import exits
 
 _PLACE = [f"HOROVOD_{scope}{name}" for scope in ("", "LOCAL_", "CROSS_") for name in ("RANK", "SIZE")]
 _REJOINING = "_HVDRL_REJOINING"

@@ -7,10 +7,10 @@ T = TypeVar("T")
 
 
 class Group:
-    """One process on its own. `Lockstep` is the same interface for several.
+    """The collectives of the ranks that act together. This class itself is a group of one process.
 
-    `what` says in words what a call is for; ranks whose words differ raise. A call with
-    `everyone=False` goes on without the ranks that have finished, and one with `True` raises.
+    `what` says in words what a call is for, as in "agree on the batch"; ranks whose words differ raise. A call
+    with `everyone=False` goes on without the ranks that have finished, and one with `True` raises.
     """
 
     rank = 0
@@ -32,11 +32,13 @@ class Group:
         """This rank's place among the active ones."""
         return self.active.index(self.rank)
 
-    def any(self, what: str, flag: object) -> bool:
-        return True in self.gather(what, bool(flag)).values()
+    def any(self, what: str, flag: object, everyone: bool = False) -> bool:
+        """Whether the flag is true on any rank."""
+        return bool(flag)
 
-    def all(self, what: str, flag: object) -> bool:
-        return not self.any(what, not flag)
+    def all(self, what: str, flag: object, everyone: bool = False) -> bool:
+        """Whether the flag is true on every rank."""
+        return not self.any(what, not flag, everyone)
 
     def agree(self, what: str, value: Hashable) -> bool:
         """Whether every rank has this value."""

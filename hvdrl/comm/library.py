@@ -9,10 +9,10 @@ from types import ModuleType
 
 import torch
 
-from hvdrl.comm.placement import Placement
+from hvdrl.base import environment
 from hvdrl.errors import SetupError
+from hvdrl.host.placement import Placement
 from hvdrl.install.target import INSTALL, built_for_torch
-from hvdrl.plugins import environment
 
 
 def import_horovod() -> ModuleType:

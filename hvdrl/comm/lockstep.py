@@ -6,24 +6,26 @@ import pickle
 import threading
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from hvdrl.comm import cuda
+from hvdrl.base.frames import call_site
 from hvdrl.comm.group import Group
-from hvdrl.comm.placement import Placement
-from hvdrl.comm.transports import Finish, Poll, Rows, Summer, Transport, share
+from hvdrl.comm.transports import Finish, Poll, Rows, SumTransport, Transport, share
 from hvdrl.comm.watchdog import Watchdog
 from hvdrl.errors import Failure, RankFailedError, SyncError
-from hvdrl.frames import call_site
+from hvdrl.host import cuda
+from hvdrl.host.placement import Placement
 
 T = TypeVar("T")
 
 
 class Ask(enum.IntEnum):
     SUM = enum.auto()
+    NOTES = enum.auto()
     GATHER = enum.auto()
     BROADCAST = enum.auto()
     FINISHED = enum.auto()
@@ -33,6 +35,7 @@ class Ask(enum.IntEnum):
 # The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
 ASK, WHAT, EVERYONE, AMOUNT, NOTES = range(5)
 NO_NOTES = (0, 0, 0)
+_UNPROFILED = nullcontext()
 
 
 class Summed(NamedTuple):
@@ -46,12 +49,19 @@ def digest(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
+def _profiled(name: str) -> AbstractContextManager[object]:
+    """A range for `torch.profiler`. One costs microseconds even when nothing records it, hence the test."""
+    return torch.profiler.record_function(name) if torch.autograd._profiler_enabled() else _UNPROFILED
+
+
 class Lockstep(Group):
+    """The group of all ranks. Ranks that ask for different things raise, and none of them hangs."""
+
     def __init__(self, place: Placement, control: Transport, watchdog: Watchdog) -> None:
         self.rank, self.size = place.rank, place.size
         self.active = list(range(self.size))
         self.control = control
-        self.route: Callable[[torch.Tensor, bool], Summer] = lambda tensor, captured: control
+        self.route: Callable[[torch.Tensor, bool], SumTransport] = lambda tensor, captured: control
         self.no_capture = ""
         """Why a CUDA graph cannot hold a sum. Empty if it can."""
         self.uneven_sums = 0
@@ -63,7 +73,7 @@ class Lockstep(Group):
         self._generation = 0  # In each sum's name, so that one abandoned at a mismatch is never matched.
 
     @property
-    def torn(self) -> bool:
+    def mid_collective(self) -> bool:
         """Whether a collective was left half done, after which the ranks cannot meet again."""
         return self._busy.locked()
 
@@ -106,16 +116,30 @@ class Lockstep(Group):
                 share(
                     self.control, [(tensor.numel(), tensor.dtype, tensor.device.type) for tensor in tensors]
                 )
-            for finish in pending or self._start_sums(digest(what), tensors, captured):
-                finish()
+            self._finish_sums(pending or self._start_sums(digest(what), tensors, captured))
             if not captured:
                 self.watch_queued(what, tensors)
         self._leave()
         return Summed(done, [rows[rank][NOTES:] for rank in self.active])
 
-    def confirm(self, what: str, notes: Sequence[int]) -> Rows:
-        """A header alone, before every rank starts sums that are out of hvdrl's hands. Returns their notes."""
-        return self.sum(what, list, False, notes, captured=True).notes
+    def any(self, what: str, flag: object, everyone: bool = False) -> bool:
+        return any(row[0] for row in self.exchange_notes(what, (int(bool(flag)), 0, 0), everyone))
+
+    def exchange_notes(
+        self, what: str, notes: Sequence[int], everyone: bool = True, addend: torch.Tensor | None = None
+    ) -> Rows:
+        """A header alone, which returns each active rank's notes.
+
+        If all ranks' notes are equal, `addend` is also summed in place. So they should describe its form.
+        """
+        self._enter()
+        rows = self._exchange(Ask.NOTES, what, everyone, 0, notes)
+        found = [rows[rank][NOTES:] for rank in self.active]
+        if addend is not None and found.count(found[0]) == self.size:
+            self._finish_sums(self._start_sums(digest(f"{what} {notes}"), [addend]))
+            self.watch_queued(what, [addend])
+        self._leave()
+        return found
 
     def watch_queued(self, what: str, tensors: list[torch.Tensor]) -> None:
         """The host goes on while a GPU sums these, so the watchdog has to see whether that ends."""
@@ -180,11 +204,12 @@ class Lockstep(Group):
         """Exchange headers, and raise on every rank unless they fit together."""
         poll = self._send(ask, what, everyone, amount, notes)
         start = perf_counter()
-        while (rows := poll()) is None:
-            waited = perf_counter() - start
-            if waited > 0.05:
-                self._watchdog.still_waiting(waited, what)
-            self.control.pause(waited)
+        with _profiled("hvdrl: wait"):
+            while (rows := poll()) is None:
+                waited = perf_counter() - start
+                if waited > 0.05:
+                    self._watchdog.still_waiting(waited, what)
+                self.control.pause(waited)
         self.seconds_waiting += perf_counter() - start
 
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
@@ -225,6 +250,12 @@ class Lockstep(Group):
             for index, tensor in enumerate(tensors)
         ]
 
+    @staticmethod
+    def _finish_sums(pending: list[Finish]) -> None:
+        with _profiled("hvdrl: sum"):
+            for finish in pending:
+                finish()
+
     def _receive_broadcast(self, rows: Rows, data: bytes) -> bytes:
         root = max(range(self.size), key=lambda rank: rows[rank][AMOUNT])
         return self.control.broadcast_bytes(data, rows[root][AMOUNT], root)
@@ -242,5 +273,4 @@ class Lockstep(Group):
             zeros = [
                 torch.zeros(n, dtype=dtype, device=device) for n, dtype, device in layouts[self.active[0]]
             ]
-            for finish in self._start_sums(header[WHAT], zeros):
-                finish()
+            self._finish_sums(self._start_sums(header[WHAT], zeros))

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hvdrl.comm import cuda
-from hvdrl.comm.placement import Placement
+from hvdrl.base import environment
 from hvdrl.comm.transports import Finish, Transport, share
 from hvdrl.errors import SyncError
-from hvdrl.plugins import environment
+from hvdrl.host import cuda
+from hvdrl.host.placement import Placement
 
 # The watchdog reports waits and only `timeout` ends them, so torch's own limits are lifted.
 _NO_LIMIT = timedelta(days=14)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from hvdrl.comm.devices import Seat
 from hvdrl.errors import UnsupportedError
+from hvdrl.host.devices import Hardware
 
 
 class Means(NamedTuple):
@@ -70,19 +70,19 @@ def choose(transport: str, halves: bool, means: Means) -> Route:
     return through_host._replace(reason=lacking)
 
 
-def shares_a_gpu(seats: Sequence[Seat]) -> bool:
+def shares_a_gpu(hardware: Sequence[Hardware]) -> bool:
     """As NCCL sees it, which takes ranks with different values of NCCL_HOSTID for different hosts."""
-    places = [(seat.gpu, seat.nccl_host) for seat in seats if seat.gpu]
+    places = [(entry.gpu, entry.nccl_host) for entry in hardware if entry.gpu]
     return len(set(places)) < len(places)
 
 
-def nccl_advice(seats: Sequence[Seat]) -> str:
+def nccl_advice(hardware: Sequence[Hardware]) -> str:
     """What to try when NCCL fails or hangs."""
     general = "NCCL_DEBUG=INFO shows what NCCL does, and transport='host' (HVDRL_TRANSPORT=host) avoids it."
-    for seat in seats:
-        if len({other.gpu for other in seats if other.host == seat.host}) > seat.visible_gpus:
+    for entry in hardware:
+        if len({other.gpu for other in hardware if other.host == entry.host}) > entry.visible_gpus:
             return (
-                f"The ranks on {seat.host} cannot see each other's GPUs, as under Slurm's --gpus-per-task, which "
+                f"The ranks on {entry.host} cannot see each other's GPUs, as under Slurm's --gpus-per-task, which "
                 "can break NCCL's peer-to-peer set-up. Ask for --gpus-per-node instead, or add --gpu-bind=none, "
                 f"or set NCCL_P2P_DISABLE=1 and NCCL_SHM_DISABLE=1. {general}"
             )

@@ -20,12 +20,12 @@ Finish = Callable[[], object]
 _CHUNK = 1 << 30  # MPI counts are 32-bit.
 
 
-class Summer(Protocol):
+class SumTransport(Protocol):
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
         """Prepare an in-place sum. One that is never finished must not block later calls."""
 
 
-class Transport(Summer, Protocol):
+class Transport(SumTransport, Protocol):
     def start_rows(self, row: list[int]) -> Poll:
         """Start to exchange one row per rank. The poll gives None until all rows are in."""
 
@@ -141,7 +141,7 @@ class HorovodTransport:
 class Advising:
     """Adds what the user can do to the errors of NCCL, which name no fix."""
 
-    def __init__(self, summer: Summer, advice: str) -> None:
+    def __init__(self, summer: SumTransport, advice: str) -> None:
         self._summer = summer
         self._advice = advice
 
@@ -160,7 +160,7 @@ class Advising:
 class ThroughHost:
     """Sums a GPU tensor by way of a copy on the host."""
 
-    def __init__(self, route: Callable[[torch.Tensor], Summer]) -> None:
+    def __init__(self, route: Callable[[torch.Tensor], SumTransport]) -> None:
         self._route = route
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:

@@ -7,12 +7,13 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from hvdrl.comm import elastic, exits
-from hvdrl.comm.placement import Placement
+from hvdrl.base.frames import package_of
+from hvdrl.comm import elastic
 from hvdrl.comm.transfers import Transfers
 from hvdrl.comm.transports import Rows, Transport, exchange, share
 from hvdrl.errors import Failure, RankFailedError, SyncError
-from hvdrl.frames import package_of
+from hvdrl.host import exits
+from hvdrl.host.placement import Placement
 
 _BEAT = 0.5
 _PATIENCE = 5.0  # After this long with no beat, some rank's watchdog is not running either.

@@ -9,22 +9,23 @@ from typing import NoReturn
 
 import torch
 
-from hvdrl.comm import allocator, children, devices, elastic, exits, library, process_group, routes
+from hvdrl.base.frames import call_site
+from hvdrl.comm import elastic, library, process_group, routes
 from hvdrl.comm.group import Group
 from hvdrl.comm.lockstep import Lockstep
-from hvdrl.comm.placement import Placement, placement
 from hvdrl.comm.transports import (
     Advising,
     HorovodTransport,
     MpiTransport,
-    Summer,
+    SumTransport,
     ThroughHost,
     Transport,
     share,
 )
 from hvdrl.comm.watchdog import Watchdog
 from hvdrl.errors import Failure, SetupError, UnsupportedError
-from hvdrl.frames import call_site
+from hvdrl.host import allocator, children, devices, exits
+from hvdrl.host.placement import Placement, placement
 from hvdrl.options import Options
 
 GRACE = 2.0
@@ -43,12 +44,12 @@ class World:
         self._hvd = elastic.guarded(library.import_horovod())
         self._mpi = library.import_mpi(place) if place.launcher == "mpi" else None
         started_by_script = self._hvd.is_initialized()
-        # Horovod's cycle depends on the seats. Under Gloo it has to start before they can be shared.
-        self.seats: list[devices.Seat] = []
+        # Horovod's cycle depends on the hardware. Under Gloo it has to start before they can be shared.
+        self.hardware: list[devices.Hardware] = []
         if not self._mpi:
             self._start_horovod()
         control = self._channel("control")
-        self.seats = share(control, devices.own_seat())
+        self.hardware = share(control, devices.own_hardware())
         if self._mpi:
             self._start_horovod()
         if self._hvd.size() != place.size:
@@ -58,8 +59,8 @@ class World:
             )
         self._means = routes.Means(
             mpi=self._mpi is not None,
-            gpu=any(seat.gpu for seat in self.seats),
-            shared_gpu=routes.shares_a_gpu(self.seats),
+            gpu=any(entry.gpu for entry in self.hardware),
+            shared_gpu=routes.shares_a_gpu(self.hardware),
             horovod_nccl=bool(self._hvd.nccl_built()),
             torch_nccl=process_group.has_nccl(),
             elastic=elastic.is_launch(),
@@ -75,9 +76,9 @@ class World:
             # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
             os.environ["NCCL_HOSTID"] = f"hvdrl-rank-{place.rank}"
         self._groups = process_group.ProcessGroups(place, control)
-        horovod, advice = HorovodTransport(self._hvd, "gradients"), routes.nccl_advice(self.seats)
-        self._on_cpu: dict[str, Summer] = {"mpi4py": control, "horovod": horovod, "torch": self._groups}
-        self._on_gpu: dict[str, Summer] = {
+        horovod, advice = HorovodTransport(self._hvd, "gradients"), routes.nccl_advice(self.hardware)
+        self._on_cpu: dict[str, SumTransport] = {"mpi4py": control, "horovod": horovod, "torch": self._groups}
+        self._on_gpu: dict[str, SumTransport] = {
             "host": ThroughHost(self._summer),
             "horovod": Advising(horovod, advice),
             "torch": Advising(self._groups, advice),
@@ -88,7 +89,7 @@ class World:
         self.lockstep.route, self.lockstep.no_capture = self._summer, self.route.no_capture
 
     def configure(self, options: Options) -> None:
-        devices.check_seats(self.seats, options.share_gpus)
+        devices.check_hardware(self.hardware, options.share_gpus)
         self.route = self._choose(options)
         self.lockstep.no_capture = self.route.no_capture
         if self.route.uses_horovod and not self._hvd.is_initialized():
@@ -111,7 +112,7 @@ class World:
     def _choose(self, options: Options) -> routes.Route:
         return routes.choose(options.transport, options.compression != "none", self._means)
 
-    def _summer(self, tensor: torch.Tensor, captured: bool = False) -> Summer:
+    def _summer(self, tensor: torch.Tensor, captured: bool = False) -> SumTransport:
         if not tensor.is_cpu:
             return self._on_gpu["torch" if captured else self.route.gpu]
         if captured:
@@ -121,8 +122,8 @@ class World:
         return self._on_cpu[self.route.cpu]
 
     def _has_spare_cores(self) -> bool:
-        if self.seats:
-            return all(devices.thread_share(self.seats, rank) > 1 for rank in range(len(self.seats)))
+        if self.hardware:
+            return all(devices.thread_share(self.hardware, rank) > 1 for rank in range(len(self.hardware)))
         return len(os.sched_getaffinity(0)) >= 2 * self.place.local_size  # Gloo's launcher binds no rank.
 
     def _start_horovod(self) -> None:
@@ -138,7 +139,7 @@ class World:
             self.before_exit.pop()()
         error = uncaught_error()
         failure = Failure.of(error) if error else Failure("it exited in the middle of a collective")
-        if self.lockstep.torn:
+        if self.lockstep.mid_collective:
             self.abort(failure)
         if not self.watchdog.leave(GRACE if error else None):
             self.watchdog.warn_of_abort(failure, RECORDING)

@@ -1,44 +1,45 @@
 """How much of a configured batch, or of a configured number of environment steps, falls to this rank."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+from hvdrl.base.frames import call_site
+from hvdrl.base.state import JobState
 from hvdrl.errors import UnsupportedError
-from hvdrl.frames import call_site
-
-if TYPE_CHECKING:
-    from hvdrl.job import Job
 
 
 class Budget:
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    """Applies the options `batch` and `timesteps`, and knows whether anything has asked it to."""
+
+    def __init__(self, state: JobState, report: Callable[[int, int, str], None]) -> None:
+        """`report` gets a rank's batch, that of a whole step, and a remark."""
+        self._state = state
+        self._report = report
         self.announces = True
         """Whether the first batch is the one to report. An adapter that knows better calls `announce`."""
         self._batch_known = self._steps_known = False
 
     def batch(self, configured: int) -> int:
         """How many samples this rank takes per step, where one process would take `configured`."""
-        job, ranks = self._job, self._ranks
-        split = job.options.batch == "split"
+        ranks = self._ranks
+        split = self._state.options.batch == "split"
         if split and configured % ranks:
             raise ValueError(
                 f"{call_site()}: batch='split' cannot divide a batch of {configured} among {ranks} ranks. "
                 f"Use a multiple of {ranks}, such as {configured + -configured % ranks}, or batch='per_rank'."
             )
         own = configured // ranks if split else configured
-        if not self._batch_known and (job.together or not job.engine):
+        if not self._batch_known and not self._state.on_the_side:
             self._batch_known = True
             if self.announces:
                 self.announce(own)
         return own
 
     def announce(self, own: int, detail: str = "") -> None:
-        self._job.note("batch", f"{own} per rank, {own * self._ranks} per step{detail}")
-        self._job.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": own * self._ranks})
+        self._report(own, own * self._ranks, detail)
 
     def whole_batch(self, configured: int, algorithm: str) -> None:
         """For an algorithm whose other settings follow its batch size, as an on-policy one's rollout does."""
-        if self._job.options.batch == "split" and self._ranks > 1:
+        if self._state.options.batch == "split" and self._ranks > 1:
             raise UnsupportedError(
                 f"batch='split' is not supported for {algorithm}, whose other settings follow its batch size. "
                 "Divide that, and the length of a rollout if it has one, by hvdrl.size() yourself."
@@ -48,13 +49,13 @@ class Budget:
     def steps(self, configured: int, unit: int = 1) -> int:
         """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
         self._steps_known = True
-        if self._job.options.timesteps == "per_rank" or self._ranks == 1:
+        if self._state.options.timesteps == "per_rank" or self._ranks == 1:
             return configured
         return int(-(-configured // (self._ranks * unit)) * unit)
 
     def require_honoured(self) -> None:
         """At the first step: an option that nothing has acted on must not pass in silence."""
-        options = self._job.options
+        options = self._state.options
         if options.batch == "split" and not self._batch_known:
             raise UnsupportedError(
                 f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
@@ -68,4 +69,4 @@ class Budget:
 
     @property
     def _ranks(self) -> int:
-        return self._job.group.size if self._job.together else 1
+        return self._state.size if self._state.distributed else 1

@@ -1,36 +1,23 @@
 """Shards a `DataLoader` whose dataset is the same on every rank."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hvdrl.base.fingerprint import fingerprint
+from hvdrl.base.frames import call_site
+from hvdrl.base.messages import log, warn
+from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
 from hvdrl.data.shards import require_enough
-from hvdrl.errors import warn
-from hvdrl.fingerprint import fingerprint
-from hvdrl.options import Options
-from hvdrl.plugins.patches import Patches
 
 _ENDLESS = 100_000_000  # A sampler this long is a stream, and its order is not worth sending.
-
-
-class Host(Protocol):
-    """What loaders need from the job."""
-
-    options: Options
-    budget: Budget
-    samples: int
-
-    @property
-    def training(self) -> bool: ...
-    @property
-    def steps(self) -> int: ...
-    def note(self, topic: str, text: str) -> None: ...
 
 
 @dataclass
@@ -67,14 +54,29 @@ def count_steps(samples: int, size: int, drop_last: bool) -> int:
 
 
 class Loaders:
-    def __init__(self, group: Group, host: Host, patches: Patches) -> None:
+    """Decides, at each pass over a loader, whether its batches are dealt out among the ranks."""
+
+    def __init__(self, group: Group, state: JobState, budget: Budget, note: Callable[[str], None]) -> None:
+        """`note` adds a line about shards to the start summary."""
         self._group = group
-        self._host = host
-        self._patches = patches
+        self._state = state
+        self._budget = budget
+        self._note = note
         self._known = WeakIdKeyDictionary()
         self._warned = False
-        patches.wrap(DataLoader, "__init__", self._on_build)
-        patches.wrap(DataLoader, "_index_sampler", self._index_sampler)
+
+    def note_built(self, loader: DataLoader[Any]) -> None:
+        if isinstance(loader.dataset, IterableDataset):
+            self._note("an IterableDataset is not divided: give it hvdrl.shard() of its sources")
+        elif self._may_shard(loader):
+            self._is_shared(loader)  # Now, so that `len(loader)` is right before the first pass.
+
+    def index_sampler(self, loader: DataLoader[Any], sampler: Any) -> Any:
+        """What the loader draws its indices from, in place of its own sampler."""
+        if reason := _why_indivisible(loader):
+            log.debug("loader: not sharded, because %s", reason)
+            return sampler
+        return _IndexSampler(self, loader, sampler)
 
     def divide(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
         """A collective. Have every pass over this loader dealt out, in any grad mode."""
@@ -96,14 +98,17 @@ class Loaders:
 
     def batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
         known = self._known.setdefault(loader, _Known())
-        if self._host.training and not known.purpose:
+        if self._state.training and not known.purpose:
             known.whole = not torch.is_grad_enabled()
-        if not self._may_shard(loader):
+        if reason := self._why_whole(loader):
+            log.debug("loader: not sharded at %s, because %s", call_site(), reason)
             yield from sampler
             return
         plain = type(sampler) is BatchSampler
         size = self._batch_size(known, sampler) if plain else 0
         if not self._is_shared(loader):
+            why = "its dataset differs between ranks" if self._state.options.shard else "shard=False is set"
+            log.debug("loader: not sharded at %s, because %s", call_site(), why)
             resized = BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
             yield from self._counted(known, resized)
             return
@@ -114,16 +119,16 @@ class Loaders:
         ranks = len(group.active)
         require_enough(len(order), ranks, "samples" if plain else "batches", "set shard=False")
         dealt = deal_samples(order, size, ranks, sampler.drop_last) if plain else deal_batches(order, ranks)
-        self._host.note(
-            "shards",
+        self._note(
             f"a DataLoader's {len(order)} {'samples' if plain else 'batches'}, dealt to {ranks} ranks",
         )
-        steps = self._host.steps
+        log.debug("loader: sharded at %s, because all ranks hold its dataset", call_site())
+        steps = self._state.steps
         own = dealt[group.position]
         yield from self._counted(known, own)
         # Workers read ahead, so a short pass can end here before the script has seen its first batch.
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        idle = steps == self._host.steps and len(own) > ahead
+        idle = steps == self._state.steps and len(own) > ahead
         if idle and not known.purpose and not self._warned and group.leads:
             self._warned = True
             warn(
@@ -133,46 +138,39 @@ class Loaders:
 
     def _batch_size(self, known: _Known, sampler: BatchSampler) -> int:
         configured = sampler.batch_size
-        return configured if known.purpose == "evaluation" else self._host.budget.batch(configured)
+        return configured if known.purpose == "evaluation" else self._budget.batch(configured)
 
     def _counted(self, known: _Known, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             if known.purpose != "evaluation":
-                self._host.samples += len(batch) if isinstance(batch, list) else 1
+                self._state.samples += len(batch) if isinstance(batch, list) else 1
             yield batch
 
     def _may_shard(self, loader: DataLoader[Any]) -> bool:
-        wanted = self._known.get(loader, _Known()).purpose or (
-            self._host.training and torch.is_grad_enabled()
-        )
-        return bool(self._patches.active and wanted and _is_divisible(loader))
+        return not self._why_whole(loader)
+
+    def _why_whole(self, loader: DataLoader[Any]) -> str:
+        """Why this rank would now pass over all of the loader. Empty if it would not."""
+        if not self._state.distributed:
+            return "this rank is working alone"
+        if not self._known.get(loader, _Known()).purpose:
+            if not self._state.training:
+                return "training has not started"
+            if not torch.is_grad_enabled():
+                return "a pass under torch.no_grad() is taken for an evaluation"
+        return _why_indivisible(loader)
 
     def _is_shared(self, loader: DataLoader[Any]) -> bool:
         """Asked at each pass, because a replay buffer starts out empty on all ranks and then differs."""
         known = self._known.setdefault(loader, _Known())
-        known.shared = known.shared and self._host.options.shard
+        known.shared = known.shared and self._state.options.shard
         if known.shared:
             subset = getattr(loader.sampler, "indices", None)
             own = len(loader.sampler), fingerprint(loader.dataset), fingerprint(subset)  # type: ignore[arg-type]
             known.shared = self._group.agree("shard a DataLoader", own)
             if not known.shared:
-                self._host.note(
-                    "shards", "a DataLoader's dataset differs between ranks, so each uses all of its own"
-                )
+                self._note("a DataLoader's dataset differs between ranks, so each uses all of its own")
         return bool(known.shared)
-
-    def _on_build(self, original: Callable[..., None], loader: DataLoader[Any], /, *a: Any, **k: Any) -> None:
-        original(loader, *a, **k)
-        if isinstance(loader.dataset, IterableDataset):
-            self._host.note(
-                "shards", "an IterableDataset is not divided: give it hvdrl.shard() of its sources"
-            )
-        elif self._may_shard(loader):
-            self._is_shared(loader)  # Now, so that `len(loader)` is right before the first pass.
-
-    def _index_sampler(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
-        sampler = original(loader)
-        return _IndexSampler(self, loader, sampler) if _is_divisible(loader) else sampler
 
 
 @dataclass
@@ -188,15 +186,13 @@ class _IndexSampler:
         return self.loaders.length(self.loader, self.sampler)
 
 
-def _is_divisible(loader: DataLoader[Any]) -> bool:
-    """Not a stream, and not divided by the script already."""
+def _why_indivisible(loader: DataLoader[Any]) -> str:
     samplers = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-    if isinstance(loader.dataset, IterableDataset) or any(
-        isinstance(s, DistributedSampler) for s in samplers
-    ):
-        return False
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        return "its DistributedSampler divides it already"
     source = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    try:
-        return isinstance(loader.dataset, Sized) and len(source) < _ENDLESS  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
-        return False
+    if isinstance(loader.dataset, Sized) and not isinstance(loader.dataset, IterableDataset):
+        with suppress(TypeError, NotImplementedError):
+            if len(source) < _ENDLESS:  # type: ignore[arg-type]
+                return ""
+    return "it is a stream"

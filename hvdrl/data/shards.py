@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvdrl.base.fingerprint import fingerprint
+from hvdrl.base.frames import call_site
 from hvdrl.comm.group import Group
 from hvdrl.errors import SyncError
-from hvdrl.fingerprint import fingerprint
-from hvdrl.frames import call_site
 
 Weight = Callable[[Any], float] | Iterable[float] | None
 

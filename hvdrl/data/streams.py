@@ -3,7 +3,7 @@
 import gc
 import random
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,14 @@ class Globals(NamedTuple):
     def read(cls) -> "Globals":
         gpu = torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_available() else None
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state().numpy().tobytes(), gpu)
+
+    @classmethod
+    def from_stored(cls, stored: Sequence[Any]) -> "Globals":
+        return cls(python=stored[0], numpy=stored[1], torch_cpu=stored[2], torch_gpu=stored[3])
+
+    def as_stored(self) -> tuple[Any, ...]:
+        """In a checkpoint. This order is part of the format."""
+        return self.python, self.numpy, self.torch_cpu, self.torch_gpu
 
     def write(self) -> None:
         random.setstate(self.python)

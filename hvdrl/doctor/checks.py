@@ -14,12 +14,12 @@ from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
+from hvdrl.base.versions import fits, installed
 from hvdrl.install import target
 from hvdrl.launch.supervisor import python_command
 from hvdrl.options import PREFIX, Options
-from hvdrl.report import store
+from hvdrl.report import tracking_store
 from hvdrl.report.credentials import without_credentials
-from hvdrl.versions import fits, installed
 
 _PROBES = "hvdrl.doctor.probes"
 _SECONDS = 120
@@ -181,13 +181,13 @@ def _adapters() -> Iterator[Finding]:
     yield Finding("adapters", "ok", ", ".join(fitting) or "none of their libraries is installed")
     for found in supported:
         if (version := installed(found.name)) and not fits(found):
-            detail = f"a job that imports {found.name} {version} is refused"
+            detail = f"{found.name} {version} is untested, so a job warns, and tries its adapter"
             yield Finding("adapters", "warning", detail, f"pip install '{found}'")
 
 
 def _tracking() -> Finding:
-    uri = store.default_uri()
-    path = store.sqlite_file(uri)
+    uri = tracking_store.default_uri()
+    path = tracking_store.sqlite_file(uri)
     try:
         if path:
             nearest = next(found for found in [path, *path.parents] if found.exists())

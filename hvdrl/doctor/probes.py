@@ -30,13 +30,13 @@ def adapters() -> list[str]:
     """Each one's supported versions."""
     from importlib import metadata
 
-    from hvdrl.plugins.registry import GROUP
+    from hvdrl.job.registry import GROUP
 
     return sorted(entry.load().requires for entry in metadata.entry_points(group=GROUP))
 
 
 def store() -> bool:
-    from hvdrl.report.store import open_store
+    from hvdrl.report.tracking_store import open_store
 
     open_store(os.environ["MLFLOW_TRACKING_URI"])
     return True

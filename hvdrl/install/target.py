@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from hvdrl import versions
+from hvdrl.base import versions
 from hvdrl.errors import SetupError
 from hvdrl.install import toolkit
 

@@ -31,12 +31,12 @@ class Script(NamedTuple):
 
 
 def run(script: Script) -> None:
-    from hvdrl import jobs
+    from hvdrl.job import open_jobs
 
     sys.argv = [script.target, *script.arguments]
     sys.orig_argv = [sys.executable, *["-m"] * script.is_module, *sys.argv]
     try:
-        with jobs.running(script.options):
+        with open_jobs.running(script.options):
             namespace = _execute(script)  # Kept, so that the job's last check sees the script's models.
         del namespace
     except RankFailedError as error:

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import psutil
 
-from hvdrl.comm import exits
-from hvdrl.comm.children import adopt_orphans
+from hvdrl.host import exits
+from hvdrl.host.children import adopt_orphans
 from hvdrl.install.target import require_horovod
 from hvdrl.launch.script import Script
 from hvdrl.report.run import WRITER
@@ -53,7 +53,7 @@ class _Launch:
         # The ranks' stderr is a pipe, so a progress bar learns the terminal's width from here.
         width = {"COLUMNS": str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
         self._launcher = subprocess.Popen(
-            [*python_command("hvdrl.comm.launcher"), *launcher_arguments, *rank_command],
+            [*python_command("hvdrl.intercept.horovodrun"), *launcher_arguments, *rank_command],
             env=width | dict(os.environ) | {exits.SUPERVISOR: exits.identify(psutil.Process())},
             start_new_session=True,
         )

@@ -2,12 +2,9 @@
 
 import sys
 import traceback
-from types import TracebackType
 
-from hvdrl.errors import Preempted, RankFailedError
+from hvdrl.errors import Preempted
 from hvdrl.report.credentials import without_credentials
-
-_SHOWN = "_hvdrl_shown"
 
 
 def show(error: BaseException, rank: int) -> None:
@@ -16,16 +13,3 @@ def show(error: BaseException, rank: int) -> None:
         return
     text = without_credentials("".join(traceback.format_exception(error)))
     print(f"hvdrl: rank {rank} failed.\n{text}", end="", file=sys.__stderr__, flush=True)
-
-
-def mute_at_exit(error: BaseException) -> None:
-    """The error has been shown, by this rank or another. If it ends the script, Python need not repeat it."""
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], value: BaseException, trace: TracebackType | None) -> None:
-        if not getattr(value, _SHOWN, False) and not isinstance(value, RankFailedError):
-            previous(kind, value, trace)
-
-    object.__setattr__(error, _SHOWN, True)
-    if previous.__module__ != __name__:
-        sys.excepthook = hook

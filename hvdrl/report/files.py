@@ -12,11 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
+from hvdrl.base.frames import call_site
+from hvdrl.base.messages import log
 from hvdrl.comm.group import Group
-from hvdrl.frames import call_site
-from hvdrl.plugins.patches import Patches
 
 
 class _Save(NamedTuple):
@@ -25,16 +23,11 @@ class _Save(NamedTuple):
 
 
 class Files:
-    def __init__(self, group: Group, patches: Patches) -> None:
+    def __init__(self, group: Group) -> None:
         self._group = group
         self._saves: dict[str, _Save] = {}
         self._leaders: dict[str, str] = {}
         self._folder: str | None = None
-        patches.wrap_everywhere(torch.serialization, "save", self._save)
-        patches.wrap_everywhere(torch.serialization, "load", self._load)
-        for name in ("replace", "rename"):
-            patches.wrap(os, name, self._rename)
-        patches.on_undo(self._close)
 
     def for_writing(self, path: Any) -> Any:
         """Where this rank should write what the script saves to `path`."""
@@ -63,6 +56,7 @@ class Files:
         self._leaders.update(ranks[0])
         for path, save in list(self._saves.items()):
             if save.copy and self._is_own(path, save.site):
+                log.debug("files: %s is this rank's own, and is put in place", path)
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.move(save.copy, path)
             elif save.copy and not (path in self._leaders and os.path.exists(path)):
@@ -82,23 +76,17 @@ class Files:
         twins.append(re.sub(rf"(?<!\d){rank}(?!\d)", "0", path))
         return site not in self._leaders.values() or any(twin in self._leaders for twin in twins)
 
-    def _save(self, original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        original(obj, self.for_writing(f), *args, **kwargs)
-
-    def _load(self, original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self.for_reading(f), *args, **kwargs)
-
-    def _rename(self, original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
+    def rename(self, src: Any, dst: Any, really: Callable[[], None]) -> None:
         """A script may save under a temporary name, and then move the file into place."""
         save = self._saves.pop(os.path.abspath(src), None) if isinstance(src, (str, os.PathLike)) else None
         if save is None or save.copy is None:
-            original(src, dst, **kwargs)
+            really()
         if save:
             replaced = self._saves.get(os.path.abspath(dst))
             if replaced and replaced.copy:
                 shutil.rmtree(replaced.copy.parent)
             self._saves[os.path.abspath(dst)] = save
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from hvdrl.comm import devices
 from hvdrl.comm.world import World
+from hvdrl.host import devices
 from hvdrl.options import Options
 
 
 def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[str, str]:
     if world is None:
         return {"ranks": "1 (plain PyTorch)"}
-    seats, hosts = world.seats, _hosts(world)
-    gpus = len({seat.gpu for seat in seats})
-    where = f"{gpus} GPU{'s' * (gpus > 1)}" if seats[0].gpu else "CPUs"
+    hardware, hosts = world.hardware, _hosts(world)
+    gpus = len({entry.gpu for entry in hardware})
+    where = f"{gpus} GPU{'s' * (gpus > 1)}" if hardware[0].gpu else "CPUs"
     kinds = Counter(type(optimizer).__name__ for optimizer in optimizers)
     return {
-        "ranks": f"{len(seats)} on {hosts} host{'s' * (hosts > 1)}",
+        "ranks": f"{len(hardware)} on {hosts} host{'s' * (hosts > 1)}",
         "devices": f"{where}, {torch.get_num_threads()} torch thread(s) per rank",
         "transport": f"{world.route.name}, {world.route.reason}",
         "optimizers": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
@@ -29,11 +29,11 @@ def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[
 
 
 def params(world: World | None, options: Options) -> dict[str, Any]:
-    shape: dict[str, Any] = {"size": len(world.seats) if world else 1, "command": shlex.join(sys.argv)}
+    shape: dict[str, Any] = {"size": len(world.hardware) if world else 1, "command": shlex.join(sys.argv)}
     if world:
         shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.route.name}
     return {"hvdrl": dataclasses.asdict(options) | shape}
 
 
 def _hosts(world: World) -> int:
-    return len({seat.host for seat in world.seats})
+    return len({entry.host for entry in world.hardware})

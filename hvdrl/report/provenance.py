@@ -1,10 +1,8 @@
 """What it takes to repeat a run: versions, seeds and a fingerprint of the data, as its params."""
 
 import platform
-import random
 import weakref
 from collections.abc import Callable
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,32 +10,26 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from hvdrl.fingerprint import fingerprint
-from hvdrl.plugins.patches import Patches
+from hvdrl.base.fingerprint import fingerprint
+from hvdrl.base.versions import installed
 from hvdrl.report.run import Run
-from hvdrl.versions import installed
 
 _MOST_DATASETS = 8
 
 
 class Provenance:
-    """It does nothing until `watch` is called, and records at the first step, once the run has its place."""
+    """Collects those, and records them at the first step, once the run has its place."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, enabled: bool) -> None:
+        self.enabled = enabled
         self._run = run
-        self._watching = self._recorded = False
+        self._recorded = False
         self._seeds: dict[str, Any] = {}
         self._loaders: list[weakref.ref[DataLoader[Any]]] = []
         self._data: dict[str, str] = {}
 
-    def watch(self, patches: Patches) -> None:
-        self._watching = True
-        for name, module in [("python", random), ("numpy", np.random)]:
-            patches.wrap_everywhere(module, "seed", partial(self._note_seed, name))
-        patches.wrap(DataLoader, "__init__", self._note_loader)
-
     def add_data(self, contents: Callable[[Any], Any], dataset: Any) -> None:
-        if self._watching and len(self._data) < _MOST_DATASETS:
+        if self.enabled and len(self._data) < _MOST_DATASETS:
             try:
                 value = f"{fingerprint(contents(dataset)):08x}"
             except Exception as error:  # A dataset may be any object, and training does not need this.
@@ -47,21 +39,17 @@ class Provenance:
                 self._run.params({"data": self._data})
 
     def record(self) -> None:
-        if self._watching:
+        if self.enabled:
             for loader in (found for reference in self._loaders if (found := reference()) is not None):
                 self.add_data(attrgetter("dataset"), loader)
             self._recorded = True
             seeds = {"torch": torch.initial_seed(), **self._seeds}
             self._run.params({"seed": seeds, "data": self._data, "version": _versions()})
 
-    def _note_seed(self, name: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        self._seeds[name] = next(iter([*args, *kwargs.values()]), None)
+    def note_seed(self, library: str, seed: Any) -> None:
+        self._seeds[library] = seed
 
-    def _note_loader(
-        self, original: Callable[..., None], loader: DataLoader[Any], /, *a: Any, **k: Any
-    ) -> None:
-        original(loader, *a, **k)
+    def note_loader(self, loader: DataLoader[Any]) -> None:
         if not self._recorded:
             self._loaders.append(weakref.ref(loader))
 

@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdrl.errors import warn
+from hvdrl.base.messages import warn
 from hvdrl.report import checkout
 from hvdrl.report.credentials import shown_value, without_credentials
 from hvdrl.report.names import Keys, as_number, flatten
 from hvdrl.report.spool import Spool
-from hvdrl.report.store import DEFAULT_URI, default_uri
+from hvdrl.report.tracking_store import DEFAULT_URI, default_uri
 
 WRITER = "hvdrl.report.writer"
 # Without the working directory on its path, where a user's `random.py` could shadow a library.

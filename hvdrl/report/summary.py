@@ -2,6 +2,8 @@
 
 import sys
 
+from hvdrl.base.messages import log
+
 
 class Summary:
     def __init__(self, speaks: bool) -> None:
@@ -12,6 +14,7 @@ class Summary:
     def note(self, topic: str, text: str) -> None:
         """Add a line. One that comes after the summary is printed at once; none is printed twice."""
         if (topic, text) not in self._lines:
+            log.debug("%s: %s", topic, text)
             self._lines[topic, text] = None
             if self._shown:
                 self._print([(topic, text)])

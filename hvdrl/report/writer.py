@@ -21,7 +21,7 @@ from typing import Any
 from hvdrl.report.credentials import without_credentials
 from hvdrl.report.names import MAX_PARAM
 from hvdrl.report.spool import Record, Spool, write_atomically
-from hvdrl.report.store import limit_requests
+from hvdrl.report.tracking_store import limit_requests
 
 _METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100

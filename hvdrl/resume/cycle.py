@@ -30,11 +30,11 @@ class Cycle(Iterator[T]):
         raise ValueError("cycle() needs a loader that gives at least one batch each time it is iterated.")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"start": self._start and tuple(self._start), "taken": self._taken}
+        return {"start": self._start and self._start.as_stored(), "taken": self._taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._batches = None
-        self._start, self._taken = state["start"] and Globals(*state["start"]), state["taken"]
+        self._start, self._taken = state["start"] and Globals.from_stored(state["start"]), state["taken"]
 
     def _pass(self) -> Iterator[T]:
         yield from self._loader

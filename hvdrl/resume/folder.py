@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from hvdrl.errors import CheckpointError, warn
+from hvdrl.base.messages import warn
+from hvdrl.errors import CheckpointError
 
 FORMAT = 1
 _MANIFEST = "manifest.json"

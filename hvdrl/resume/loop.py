@@ -4,19 +4,19 @@ import math
 import signal
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from hvdrl.base.state import JobState
 from hvdrl.comm import elastic
+from hvdrl.comm.group import Group
 from hvdrl.data import streams
 from hvdrl.errors import CheckpointError, Preempted
-from hvdrl.resume import encoding, things
+from hvdrl.report.summary import Summary
+from hvdrl.resume import encoding, states
 from hvdrl.resume.schedule import Schedule
 from hvdrl.resume.signals import Signals
-from hvdrl.resume.store import Store, command
-from hvdrl.resume.things import Attributes
-
-if TYPE_CHECKING:
-    from hvdrl.job import Job
+from hvdrl.resume.states import Attributes
+from hvdrl.resume.storage import CheckpointStorage, command
 
 _SHARED = "shared.pt"
 _EVERY, _KEEP = "10min", 3
@@ -24,10 +24,22 @@ _QUICK_STEP, _STRIDE = 0.02, 8  # Steps this quick look for signals only every s
 _LISTED = 10
 
 
+class Hooks(NamedTuple):
+    """What a loop needs from the rest of the job."""
+
+    start_training: Callable[[], None]
+    check: Callable[[], None]
+    counters: Callable[[], Mapping[str, Attributes]]
+    """With these, checks fall on the same steps and curves go on, as if the job had never ended."""
+    restored: Callable[[Mapping[str, Any]], None]
+    summary: Summary
+
+
 class Loop:
-    """That of a job without checkpoints."""
+    """One training loop, as checkpoints see it. Without `checkpoint_dir` its methods do nothing."""
 
     saves = False
+    """Whether the job has a `checkpoint_dir`, and this loop saves there."""
     step = 0
     """How many steps the checkpoint had behind it."""
 
@@ -58,11 +70,16 @@ class Loop:
 
 
 class SavedLoop(Loop):
+    """A loop that loads the newest of its checkpoints, and writes new ones."""
+
     saves = True
 
-    def __init__(self, job: "Job", store: Store, number: int) -> None:
+    def __init__(
+        self, group: Group, state: JobState, hooks: Hooks, store: CheckpointStorage, number: int
+    ) -> None:
         super().__init__()
-        self._job, self._store, self._number = job, store, number
+        self._group, self._state, self._hooks = group, state, hooks
+        self._store, self._number = store, number
         self._things: dict[str, Any] = {}
         self._buffers: dict[str, Any] = {}
         self._signals = Signals()
@@ -72,26 +89,27 @@ class SavedLoop(Loop):
             self._own = encoding.loads(self._loaded.own)
             self.step, self.files = self._shared["step"], self._loaded.files
         self._saved_step = self.step
-        self._schedule = Schedule(job.options.checkpoint_every or _EVERY, self.step)
+        self._schedule = Schedule(self._state.options.checkpoint_every or _EVERY, self.step)
         self._countdown, self._stride, self._polled = 1, 1, -math.inf
 
     def peek(self, name: str, default: Any) -> Any:
         return self._own["states"].get(name, default) if self._loaded else default
 
     def require_fit(self, named: Mapping[str, Any]) -> None:
-        self._things = dict(pair for name, thing in named.items() for pair in things.unfold(name, thing))
+        self._things = dict(pair for name, thing in named.items() for pair in states.unfold(name, thing))
         if self._loaded:
             self._require_same_job(self._loaded.path)
 
     def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
-        job = self._job
         self.require_fit(named)
         self._buffers = dict(buffers or {})
         encoding.dumps(self._own_states(self._things))  # Better to fail now than at the first checkpoint.
-        job.start_training()
+        self._hooks.start_training()
         with_buffers = self._loaded is not None and self._load()
-        every = job.options.checkpoint_every or _EVERY
-        job.note("checkpoints", f"{self._store.path}, every {every}{' steps' * isinstance(every, int)}")
+        every = self._state.options.checkpoint_every or _EVERY
+        self._hooks.summary.note(
+            "checkpoints", f"{self._store.path}, every {every}{' steps' * isinstance(every, int)}"
+        )
         self._schedule.saved(self.step)
         self._signals.catch()
         return with_buffers
@@ -111,7 +129,7 @@ class SavedLoop(Loop):
     def _agree(self, step: int, due: bool) -> None:
         slow = monotonic() - self._polled > _QUICK_STEP * self._stride
         own = self._signals.received, elastic.hosts_changed(), self._schedule.due_by_time(), slow
-        ranks = self._job.group.gather("agree on a checkpoint", own, everyone=True).values()
+        ranks = self._group.gather("agree on a checkpoint", own, everyone=True).values()
         number, regroup, on_time, slow = map(max, zip(*ranks, strict=True))
         if (due or on_time or number or regroup) and step > self._saved_step:
             self._save(step)
@@ -125,53 +143,52 @@ class SavedLoop(Loop):
             )
 
     def _save(self, step: int) -> None:
-        job = self._job
-        job.check()  # So that no checkpoint is of ranks that have drifted apart.
+        self._hooks.check()  # So that no checkpoint is of ranks that have drifted apart.
         shared = {
             "step": step,
             "command": command(),
-            "layout": things.layout(self._things),
-            "states": {path: things.read(t) for path, t in self._things.items() if things.is_shared(t)},
+            "layout": states.layout(self._things),
+            "states": {path: states.read(t) for path, t in self._things.items() if states.is_shared(t)},
         }
         own = {
-            "streams": tuple(streams.Globals.read()),
-            "counters": self._own_states(_counters(job) | self.extras),
+            "streams": streams.Globals.read().as_stored(),
+            "counters": self._own_states({**self._hooks.counters(), **self.extras}),
             "states": self._own_states(self._things),
-            "buffers": self._own_states(self._buffers) if job.options.checkpoint_buffers else {},
+            "buffers": self._own_states(self._buffers) if self._state.options.checkpoint_buffers else {},
         }
         files = {_SHARED: encoding.dumps(shared)} if self._store.keeps else {}
         files |= {name: write() for name, write in self.writers.items()}
-        self._store.save(self._number, step, files, encoding.dumps(own), job.options.keep_last or _KEEP)
+        self._store.save(
+            self._number, step, files, encoding.dumps(own), self._state.options.keep_last or _KEEP
+        )
         self._saved_step = step
         self._schedule.saved(step)
 
     def _load(self) -> bool:
-        job, loaded = self._job, self._loaded
+        loaded = self._loaded
         assert loaded is not None
         own, self._own, self._loaded = self._own, None, None
-        states = self._shared.pop("states") | own["states"]
+        all_states = self._shared.pop("states") | own["states"]
         for found, saved in [
-            (self._things, states),
+            (self._things, all_states),
             (self._buffers, own["buffers"]),
-            (_counters(job) | self.extras, own["counters"]),
+            ({**self._hooks.counters(), **self.extras}, own["counters"]),
         ]:
             for path in (path for path in found if path in saved):
-                things.write(found[path], saved[path])
-        streams.Globals(*own["streams"]).write()
-        if job.group.rank >= loaded.ranks:
-            streams.fork_globals(job.group.rank)
+                states.write(found[path], saved[path])
+        streams.Globals.from_stored(own["streams"]).write()
+        if self._group.rank >= loaded.ranks:
+            streams.fork_globals(self._group.rank)
             for thing in self._things.values():
-                things.fork(thing, job.group.rank)
-        if job.engine:
-            job.engine.replicas.track_normalisers(self._things)
-            job.engine.replicas.rebase_normalisers(self._things)
-        resized = f", which {loaded.ranks} rank(s) wrote" * (loaded.ranks != job.group.size)
+                states.fork(thing, self._group.rank)
+        self._hooks.restored(self._things)
+        resized = f", which {loaded.ranks} rank(s) wrote" * (loaded.ranks != self._group.size)
         empty = "; replay buffers start empty" * bool(self._buffers and not own["buffers"])
-        job.reports.summary.say("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
+        self._hooks.summary.say("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
         return bool(own["buffers"])
 
     def _require_same_job(self, path: str) -> None:
-        saved, here = self._shared["layout"], things.layout(self._things)
+        saved, here = self._shared["layout"], states.layout(self._things)
         lines = [
             f"  {name}: {saved.get(name, 'missing')} there, {here.get(name, 'missing')} here\n"
             for name in {**saved, **here}
@@ -182,7 +199,7 @@ class SavedLoop(Loop):
                 f"The checkpoint {path} is of another model:\n{''.join(lines[:_LISTED])}"
                 "Give this job its own checkpoint_dir."
             )
-        if self._shared["command"] != command() and self._job.options.resume != "any":
+        if self._shared["command"] != command() and self._state.options.resume != "any":
             raise CheckpointError(
                 f"The checkpoint {path} is of another job, `{self._shared['command']}`. Give this one its own "
                 "checkpoint_dir, or set resume='any' (--resume any) to continue that job with this command."
@@ -190,15 +207,4 @@ class SavedLoop(Loop):
 
     @staticmethod
     def _own_states(found: Mapping[str, Any]) -> dict[str, Any]:
-        return {path: things.read(thing) for path, thing in found.items() if not things.is_shared(thing)}
-
-
-def _counters(job: "Job") -> dict[str, Attributes]:
-    """With these, checks fall on the same steps and curves go on, as if the job had never ended."""
-    return {
-        "job": Attributes(job, ["steps"]),
-        **({"engine": Attributes(job.engine, ["built_at"])} if job.engine else {}),
-        "episodes": Attributes(job.episodes, ["total_steps", "total_episodes"]),
-        "speed": Attributes(job.reports.speed, ["samples_seen"]),
-        "run": Attributes(job.run, ["next_steps"]),
-    }
+        return {path: states.read(thing) for path, thing in found.items() if not states.is_shared(thing)}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdrl.comm import cuda
+from hvdrl.host import cuda
 from hvdrl.sync.finite import DeviceLog
 
 _ALIGNMENT = 8  # Elements. Vectorised GPU kernels want aligned gradients.

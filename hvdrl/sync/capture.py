@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hvdrl.comm import cuda
+from hvdrl.host import cuda
 from hvdrl.sync.buffer import Buffer
 
 

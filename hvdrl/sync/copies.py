@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from hvdrl.comm import cuda
+from hvdrl.base.fingerprint import checksum, fingerprint
 from hvdrl.comm.group import Group
 from hvdrl.errors import SyncError
-from hvdrl.fingerprint import checksum, fingerprint
+from hvdrl.host import cuda
 from hvdrl.sync import normalisers, settings
 
 _BATCH_BYTES = 64 << 20

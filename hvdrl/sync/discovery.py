@@ -4,32 +4,28 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
+from hvdrl.base.frames import call_site
 from hvdrl.comm.group import Group
-from hvdrl.frames import call_site
-from hvdrl.plugins.patches import Patches
-
-_RANDOM_INITIALISERS = (
-    "uniform_ normal_ trunc_normal_ xavier_uniform_ xavier_normal_ "
-    "kaiming_uniform_ kaiming_normal_ orthogonal_ sparse_"
-)
 
 
 class Discovery:
-    def __init__(self, patches: Patches, is_local: Callable[[Module], bool]) -> None:
+    def __init__(self, is_local: Callable[[Module], bool]) -> None:
         self._is_local = is_local
         self._made: list[tuple[str, weakref.ref[Module]]] = []
         self._per_site: Counter[str] = Counter()
         self._initialised: set[int] = set()
-        patches.wrap(Module, "__init__", self._note_module)
-        patches.wrap(Module, "__setstate__", self._note_module)  # `deepcopy` and unpickling skip `__init__`.
-        for name in _RANDOM_INITIALISERS.split():
-            patches.wrap(torch.nn.init, name, self._note_initialiser)
+
+    def note_module(self, module: Module) -> None:
+        site = f"{type(module).__name__} from {call_site(short=True)}"
+        self._per_site[site] += 1
+        self._made.append((f"{site} #{self._per_site[site]}", weakref.ref(module)))
+
+    def note_initialised(self, tensor: Tensor) -> None:
+        self._initialised.add(_storage(tensor))
 
     def has_news(self) -> bool:
         """Whether this rank has made or initialised tensors since `take`."""
@@ -67,21 +63,6 @@ class Discovery:
             for label, module in alive.items()
             if id(module) not in inner and _has_tensors(module)
         }
-
-    def _note_module(
-        self, original: Callable[..., None], module: Module, /, *args: Any, **kwargs: Any
-    ) -> None:
-        original(module, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            site = f"{type(module).__name__} from {call_site(short=True)}"
-            self._per_site[site] += 1
-            self._made.append((f"{site} #{self._per_site[site]}", weakref.ref(module)))
-
-    def _note_initialiser(self, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-        tensor = original(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self._initialised.add(_storage(tensor))
-        return tensor
 
 
 def _has_tensors(module: Module) -> bool:

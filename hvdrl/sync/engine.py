@@ -1,48 +1,35 @@
-"""Makes optimizers distributed, through torch's step hooks. The optimizer objects stay as they are."""
+"""Makes optimizers distributed. The optimizer objects stay as they are."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hvdrl.comm import devices
+from hvdrl.base.frames import call_site
+from hvdrl.base.messages import log, warn
+from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import Lockstep
-from hvdrl.errors import UnsupportedError, warn
-from hvdrl.frames import call_site
-from hvdrl.options import Options
-from hvdrl.plugins.patches import Patches
+from hvdrl.errors import UnsupportedError
+from hvdrl.host import devices
 from hvdrl.sync import finite, settings
 from hvdrl.sync.capture import Capture
+from hvdrl.sync.clipping import Clipping
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
-from hvdrl.sync.flat import FlatGradients
-from hvdrl.sync.graphs import Graphs
-from hvdrl.sync.hooks import GradientHooks
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
+from hvdrl.sync.tracked import Tracked
 from hvdrl.sync.tuning import StepTuning, gains_from_foreach
 from hvdrl.sync.walk import stack_roots, walk
 
 _EARLY_CHECKS = (10, 100)  # Most faults show at once, and should not have to wait for `check_every`.
 _HELD = 64
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-@dataclass
-class Tracked:
-    label: str
-    ids: list[int]
-    gradients: FlatGradients
-    foreach: bool
-    owner: "weakref.ref[Optimizer]"
-    watch: settings.Watch = field(default_factory=settings.Watch)
+Closure = Callable[..., Any]
 
 
 @dataclass
@@ -50,7 +37,8 @@ class Events:
     """What the job wants to hear of. Each is called on all active ranks, so it may use collectives."""
 
     optimizer_built: Callable[[], None]
-    first_step: Callable[[], None]
+    first_step: Callable[[Iterable[Any]], None]
+    """After each new optimizer. It gets the modules and optimizers that the running code can reach."""
     checked: Callable[[], None]
     replayed: Callable[[], None]
     is_local: Callable[[Any], bool]
@@ -58,10 +46,11 @@ class Events:
 
 
 class Engine:
-    def __init__(self, lockstep: Lockstep, options: Options, events: Events, automatic: bool) -> None:
+    """Tracks the job's optimizers, and has each step wait for the mean of the ranks' gradients."""
+
+    def __init__(self, lockstep: Lockstep, state: JobState, events: Events, automatic: bool) -> None:
         """With `automatic`, every optimizer is distributed; otherwise those passed to `track` by force."""
-        self.patches = Patches()
-        self.options = options
+        self._state = state
         self._lockstep = lockstep
         self._events = events
         self._automatic = automatic
@@ -69,24 +58,15 @@ class Engine:
         self._count = 0
         self._warned_of_settings = False
         self._looked_around = False
-        self.built_at = 0
+        self.newest_optimizer_step = 0
+        """The step at which the newest optimizer was built. The early checks count from it."""
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
-        self._tuning = StepTuning()
-        self._discovery = Discovery(self.patches, events.is_local) if automatic else None
-        self.replicas = Replicas(lockstep, self._discovery)
-        self.reducer = Reducer(lockstep, self.replicas.name)
-        GradientHooks(self, self.patches)
-        Graphs(self.patches, self.reducer, self._replaying)
-        self.patches.wrap(Optimizer, "__init__", self._on_build)
-        self.patches.wrap(Optimizer, "add_param_group", self._on_new_group)
-        self.patches.on_undo(
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step)).remove
-        )
-        self.patches.on_undo(
-            register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)).remove
-        )
-        self.patches.on_undo(self._tuning.restore)
+        self.tuning = StepTuning()
+        self.discovery = Discovery(events.is_local) if automatic else None
+        self.replicas = Replicas(lockstep, self.discovery)
+        self.reducer = Reducer(lockstep, state, self.replicas.name)
+        self.clipping = Clipping(self.reducer, self.optimizers, self.track)
 
     def optimizers(self) -> list[Optimizer]:
         return [found for tracked in list(self._tracked.values()) if (found := tracked.owner()) is not None]
@@ -114,13 +94,21 @@ class Engine:
         label = tracked.label if tracked else f"optimizer {self._count + 1} ({type(optimizer).__name__})"
         sent = self.replicas.admit(f"distribute {label}", {label: optimizer})
         self._count += tracked is None
+        log.debug(
+            "optimizer: found %s, with %d tensors; rank 0 sent %d that differed",
+            label,
+            len(params),
+            len(sent),
+        )
         compress = (
-            compress or self.options.compression == "fp16" or bool(tracked and tracked.gradients.compress)
+            compress
+            or self._state.options.compression == "fp16"
+            or bool(tracked and tracked.gradients.compress)
         )
         gradients = self.reducer.gradients_of(params, compress)
         owner = weakref.ref(optimizer, lambda ref: self._tracked.pop(key, None))
         self._tracked[key] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params), owner)
-        self._looked_around, self.built_at = False, self.reducer.steps
+        self._looked_around, self.newest_optimizer_step = False, self._state.steps
         self._hold(optimizer)
         if late and sent and self._lockstep.leads:
             warn(
@@ -163,7 +151,8 @@ class Engine:
         found = self._lockstep.gather("compare the models", self.reducer.device_faults()).values()
         if origins := [origin for own in found for origin in own]:
             raise finite.error(origins)
-        self.replicas.check(when or f"after step {self.reducer.steps}")
+        self.replicas.check(when or f"after step {self._state.steps}")
+        log.debug("check: the ranks hold one model %s", when or f"after step {self._state.steps}")
         self._held = [{}, self._held[0]]
         self._events.checked()
 
@@ -175,52 +164,40 @@ class Engine:
             self.replicas.take_leaders()
         self.check("at the end of the job")
 
-    def _on_build(
-        self, original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
-    ) -> None:
-        original(optimizer, *args, **kwargs)
+    def note_built(self, optimizer: Optimizer) -> None:
         if self.track(optimizer, late=False):
             self._events.optimizer_built()
 
-    def _on_new_group(
-        self, original: Callable[..., None], optimizer: Optimizer, /, *a: Any, **k: Any
-    ) -> None:
-        original(optimizer, *a, **k)
+    def note_new_group(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._tracked:
             self.track(optimizer, late=False)
 
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Arguments | None:
-        tracked = self.track(optimizer) if self.patches.active else None
+    def before_step(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+        """Average the gradients. If a closure is yet to compute them, return the one to use in its place."""
+        tracked = self.track(optimizer)
         if tracked is None:
             return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+        if closure is None:
             self._synchronize(optimizer, tracked)
-            self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size), tracked.foreach)
+        else:  # An optimizer may read its settings before it calls the closure.
+            self._agree_on_settings(optimizer, tracked)
+        self.tuning.apply(optimizer, self._state.options.lr_factor(self._lockstep.size), tracked.foreach)
+        if closure is None:
             return None
 
-        # An optimizer may read its settings before it calls the closure.
-        self._agree_on_settings(optimizer, tracked)
-        self._tuning.apply(optimizer, self.options.lr_factor(self._lockstep.size), tracked.foreach)
-
-        @torch.compiler.disable
-        def averaged_closure(*closure_args: Any, **closure_kwargs: Any) -> Any:
-            loss = closure(*closure_args, **closure_kwargs)
+        def averaged_closure(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
             self._synchronize(optimizer, tracked)
             tracked.gradients.fresh = False
             return self.reducer.mean_loss(loss)
 
-        if len(args) > 1:
-            return (args[0], averaged_closure, *args[2:]), kwargs
-        return args, {**kwargs, "closure": averaged_closure}
+        return averaged_closure
 
-    def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        tracked = self._tracked.get(id(optimizer)) if self.patches.active else None
+    def after_step(self, optimizer: Optimizer) -> None:
+        tracked = self._tracked.get(id(optimizer))
         if tracked is None:
             return
-        self._tuning.restore()
+        self.tuning.restore()
         tracked.gradients.fresh = False
         if capture := self.reducer.capture:
             capture.optimizers.append(optimizer)
@@ -229,18 +206,21 @@ class Engine:
 
     def _count_step(self, optimizer: Optimizer) -> None:
         self._hold(optimizer)
-        steps = self.reducer.steps = self.reducer.steps + 1
-        if steps % self.options.check_every == 0 or steps - self.built_at in _EARLY_CHECKS:
+        steps = self._state.steps = self._state.steps + 1
+        if (
+            steps % self._state.options.check_every == 0
+            or steps - self.newest_optimizer_step in _EARLY_CHECKS
+        ):
             self.check()
 
     @contextmanager
-    def _replaying(self, capture: Capture) -> Iterator[None]:
+    def replaying(self, capture: Capture) -> Iterator[None]:
         """What the hooks do around a step, for a CUDA graph that holds sums. The header comes first."""
         for optimizer in capture.optimizers:
             if id(optimizer) not in self._tracked:  # It was captured in an earlier job.
                 self.track(optimizer, force=True, late=False)
         what = f"replay {capture.name}, which holds: {capture.sums[0]}"
-        flags = Notes.of(False, self._lockstep.confirm(what, (0, 0, self._news()))).flags
+        flags = Notes.of(False, self._lockstep.exchange_notes(what, (0, 0, self._news()))).flags
         if capture.optimizers:
             self._catch_up(flags)
         self._events.replayed()
@@ -267,7 +247,7 @@ class Engine:
             self.reducer.require_finite(tracked.gradients, notes.summed)
 
     def _news(self) -> int:
-        return NEWS if self._discovery and self._discovery.has_news() else 0
+        return NEWS if self.discovery and self.discovery.has_news() else 0
 
     def _catch_up(self, flags: int) -> None:
         """With what the script has built since the last step. It reads tensors, which a capture cannot."""
@@ -279,11 +259,11 @@ class Engine:
     def _look_around(self) -> None:
         """At the first step after a new optimizer, when the script has built all that it trains with."""
         self._looked_around = True
+        found = walk(stack_roots()) if self._automatic else {}
         if self._automatic:
-            found = walk(stack_roots())
             self.replicas.learn_names(found, better=True)
             self.replicas.track_normalisers(found)
-        self._events.first_step()
+        self._events.first_step(found.values())
 
     def _agree_on_settings(self, optimizer: Optimizer, tracked: Tracked) -> None:
         differed = settings.adopt_leaders(self._lockstep, optimizer)

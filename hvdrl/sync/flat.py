@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdrl.comm import cuda
+from hvdrl.host import cuda
 from hvdrl.sync.buffer import Buffer
 
 ABSENT, DENSE, SPARSE = range(3)

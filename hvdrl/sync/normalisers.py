@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hvdrl.comm import cuda
+from hvdrl.host import cuda
 
 _FIELDS = ("count", "mean", "var")
 

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdrl.comm import cuda
+from hvdrl.base.fingerprint import checksum
+from hvdrl.base.frames import call_site
+from hvdrl.base.messages import warn
+from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import NO_NOTES, Lockstep, Summed
 from hvdrl.comm.transports import Rows
-from hvdrl.errors import UnsupportedError, warn
-from hvdrl.fingerprint import checksum
-from hvdrl.frames import call_site
+from hvdrl.errors import UnsupportedError
+from hvdrl.host import cuda
 from hvdrl.sync import finite
 from hvdrl.sync.capture import Capture
 from hvdrl.sync.flat import SPARSE, FlatGradients
@@ -42,8 +44,8 @@ class Notes(NamedTuple):
 
 
 class Reducer:
-    def __init__(self, lockstep: Lockstep, name: Callable[[Tensor | None], str]) -> None:
-        self.steps = 0
+    def __init__(self, lockstep: Lockstep, state: JobState, name: Callable[[Tensor | None], str]) -> None:
+        self._state = state
         self.expect_distinct = True
         """Whether the next gradients are the job's first, which should differ between ranks."""
         self._lockstep = lockstep
@@ -197,11 +199,11 @@ class Reducer:
                 gradients.seal()
             for log in logs:
                 capture = self.capture
-                log.commit(capture.step(log.device) if capture else self.steps + 1, not just_averaged)
+                log.commit(capture.step(log.device) if capture else self._state.steps + 1, not just_averaged)
             self._committed.update(dict.fromkeys(logs))
 
     def note_replay(self, capture: Capture) -> None:
-        capture.set_clock(self.steps)
+        capture.set_clock(self._state.steps)
         self._committed.update(dict.fromkeys(buffer.log for buffer in capture.buffers if buffer.log))
 
     def device_faults(self) -> list[finite.Origin]:
@@ -249,7 +251,9 @@ class Reducer:
         if any(finite.may_be_broken(buffer.flat) for buffer in gradients.buffers if not buffer.log):
             index = finite.first_broken(gradients.views)
             if index is not None:
-                return kinds, finite.Origin(self.steps + 1, self._lockstep.rank, self._name(params[index]))
+                return kinds, finite.Origin(
+                    self._state.steps + 1, self._lockstep.rank, self._name(params[index])
+                )
         return kinds, None
 
     def warn_if_identical(self) -> None:

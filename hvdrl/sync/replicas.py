@@ -9,8 +9,8 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hvdrl.base.messages import warn
 from hvdrl.comm.group import Group
-from hvdrl.errors import warn
 from hvdrl.sync import copies, normalisers
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.walk import stack_roots, walk

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdrl.frames import user_frames
+from hvdrl.base.frames import user_frames
 from hvdrl.sync.normalisers import is_normaliser
 
 Roots = Iterable[tuple[str, Any]]

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import hvdrl
-from hvdrl.comm.devices import Seat, check_seats, own_gpu_first, thread_share
+from hvdrl.host.devices import Hardware, check_hardware, own_gpu_first, thread_share
 
 
-def seat(gpu=None, host="a", cores=range(8), expected=False):
-    return Seat(host, frozenset(cores), gpu, expected)
+def entry(gpu=None, host="a", cores=range(8), expected=False):
+    return Hardware(host, frozenset(cores), gpu, expected)
 
 
 def test_a_ranks_gpu_comes_first():
@@ -19,23 +19,23 @@ def test_a_ranks_gpu_comes_first():
 
 
 def test_two_ranks_share_a_gpu_only_by_leave():
-    seats = [seat("x"), seat("y"), seat("x")]
+    hardware = [entry("x"), entry("y"), entry("x")]
     with pytest.raises(
         hvdrl.SetupError, match=r"Ranks \[0, 2\] on a would share the GPU x.* share_gpus=True"
     ):
-        check_seats(seats, share_gpus=False)
-    check_seats(seats, share_gpus=True)
+        check_hardware(hardware, share_gpus=False)
+    check_hardware(hardware, share_gpus=True)
 
 
-@pytest.mark.parametrize("seats", [[seat("x"), seat()], [seat(), seat(expected=True)]])
-def test_a_silent_fall_back_to_the_cpu_raises(seats):
+@pytest.mark.parametrize("hardware", [[entry("x"), entry()], [entry(), entry(expected=True)]])
+def test_a_silent_fall_back_to_the_cpu_raises(hardware):
     with pytest.raises(hvdrl.SetupError, match=r"Rank 1 on a should have a GPU.*nvidia-smi"):
-        check_seats(seats, share_gpus=True)
+        check_hardware(hardware, share_gpus=True)
 
 
 def test_cores_are_divided_among_a_hosts_ranks():
-    seats = [seat(), seat(host="b"), seat(), seat(), *[seat(host="c", cores=[0])] * 2]
-    assert [thread_share(seats, rank) for rank in range(6)] == [2, 8, 2, 2, 1, 1]
+    hardware = [entry(), entry(host="b"), entry(), entry(), *[entry(host="c", cores=[0])] * 2]
+    assert [thread_share(hardware, rank) for rank in range(6)] == [2, 8, 2, 2, 1, 1]
 
 
 @pytest.mark.ranks

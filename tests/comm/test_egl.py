@@ -2,7 +2,7 @@
 
 import subprocess
 
-from hvdrl.comm import egl
+from hvdrl.host import egl
 
 LIBRARY = """
 #include <stdint.h>

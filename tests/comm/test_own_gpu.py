@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import hvdrl
-from hvdrl.comm import devices, resources
-from hvdrl.comm.placement import Placement
+from hvdrl.host import devices
+from hvdrl.host.placement import Placement
+from hvdrl.intercept import processes
 
 
 class Driver:
@@ -71,7 +72,7 @@ def test_threads_and_spawned_workers_follow(driver, started):
         driver.start()
     patches = hvdrl.Patches()
     if index := torch.device(hvdrl.device()).index:
-        resources.follow_gpu(patches, index)
+        processes.follow_gpu(patches, index)
     try:
         with (
             ThreadPoolExecutor(1) as threads,

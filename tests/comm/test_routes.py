@@ -7,9 +7,9 @@ import pytest
 
 import hvdrl
 from hvdrl.comm import library
-from hvdrl.comm.devices import Seat
 from hvdrl.comm.routes import Means, choose, nccl_advice, shares_a_gpu
 from hvdrl.comm.transports import Advising
+from hvdrl.host.devices import Hardware
 
 GPUS = Means(mpi=True, gpu=True, shared_gpu=False, horovod_nccl=True, torch_nccl=True, elastic=False)
 
@@ -67,14 +67,19 @@ def test_no_route_needs_what_the_launch_lacks():
         assert transport != "host" or route.gpu == "host"
 
 
-def seats(visible, gpus="xy", nccl_hosts=("", "")):
+def hardware(visible, gpus="xy", nccl_hosts=("", "")):
     return [
-        Seat("a", frozenset(), gpu, True, visible, name) for gpu, name in zip(gpus, nccl_hosts, strict=True)
+        Hardware("a", frozenset(), gpu, True, visible, name)
+        for gpu, name in zip(gpus, nccl_hosts, strict=True)
     ]
 
 
 def test_ranks_share_a_gpu_unless_nccl_takes_them_for_two_hosts():
-    assert [shares_a_gpu(s) for s in (seats(2), seats(1, "xx"), seats(1, "xx", "01"))] == [False, True, False]
+    assert [shares_a_gpu(s) for s in (hardware(2), hardware(1, "xx"), hardware(1, "xx", "01"))] == [
+        False,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("visible", "named"), [(1, True), (2, False)])
@@ -87,7 +92,7 @@ def test_an_error_of_nccl_names_the_setting_that_hides_the_other_gpus(visible, n
             return finish
 
     with pytest.raises(hvdrl.SyncError, match=r"unhandled cuda error\n.*transport='host'") as raised:
-        Advising(Failing(), nccl_advice(seats(visible))).start_sum(None, "")()
+        Advising(Failing(), nccl_advice(hardware(visible))).start_sum(None, "")()
     assert ("--gpus-per-task" in str(raised.value)) == named
 
 

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from hvdrl.data.columns import Column
+from hvdrl.adapters.d3rlpy.columns import Column
 
 
 @pytest.mark.parametrize("width", [3, 4096])

@@ -7,7 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from hvdrl.comm import cuda, process_group
+from hvdrl.comm import process_group
+from hvdrl.host import cuda
 
 _capturing = {}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hvdrl
-from hvdrl.comm import egl
+from hvdrl.host import egl
 from tests.gpu.support import needs_gpu, on_ranks, transports
 from tests.support.models import assert_distinct, assert_same_everywhere, mlp, samples
 from tests.support.processes import gpu_variables, hvdrl_run, write_script

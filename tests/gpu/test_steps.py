@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import hvdrl
-from hvdrl.comm import cuda
+from hvdrl.host import cuda
 from tests.gpu.support import (
     HAS_GPU,
     needs_gpu,

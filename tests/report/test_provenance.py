@@ -4,7 +4,7 @@ import subprocess
 
 import torch
 
-from hvdrl.fingerprint import fingerprint
+from hvdrl.base.fingerprint import fingerprint
 from tests.support import tracking
 from tests.support.processes import hvdrl_run, write_script
 

@@ -1,0 +1,229 @@
+"""`Session`: all that an adapter can ask of the job that it runs in."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from hvdrl.base.frames import call_site
+from hvdrl.comm import world
+from hvdrl.comm.group import Group
+from hvdrl.data import shards
+from hvdrl.errors import UnsupportedError
+from hvdrl.job import open_jobs
+from hvdrl.job.job import Job
+from hvdrl.options import Options
+from hvdrl.report.run import Destination, SpooledRun
+from hvdrl.resume.loop import Loop
+
+
+class Session:
+    """An adapter's handle on the open job. Get it from `Adapter.session`, or anywhere from `Session.current()`.
+
+    Every method also works in one process, where it changes no number. A method that is called a collective
+    waits for the other ranks, which must all call it at the same point. Do not store a session on an agent,
+    which may be pickled.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @classmethod
+    def current(cls) -> "Session":
+        """That of the open job. A wrapper that an adapter has installed runs only while there is one."""
+        job = open_jobs.current()
+        if job is None:
+            raise UnsupportedError(
+                f"{call_site()}: this object was set up inside an hvdrl job, which has ended. "
+                "Use it inside the decorated function, or build another."
+            )
+        return cls(job)
+
+    @staticmethod
+    def is_open() -> bool:
+        """Whether there is a job, for an object that may outlast it."""
+        return open_jobs.current() is not None
+
+    # The ranks
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the job."""
+        return self._job.group.rank
+
+    @property
+    def distributed(self) -> bool:
+        """Whether other ranks are running this code too. It is false in one process, and under `main_only`."""
+        return self._job.state.distributed
+
+    @property
+    def on_the_side(self) -> bool:
+        """Whether this is one rank's private work, such as an evaluation under `main_only`."""
+        return self._job.state.on_the_side
+
+    @property
+    def group(self) -> Group:
+        """The ranks that are running this code, for collectives. Those that have finished are left out."""
+        return world.group()
+
+    @property
+    def hosts(self) -> list[str]:
+        """The name of each rank's host. It is empty in one process."""
+        return [entry.host for entry in self._job.world.hardware] if self._job.world else []
+
+    @property
+    def options(self) -> Options:
+        """The job's options, as attributes with the names of `docs/options.md`."""
+        return self._job.state.options
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """A collective. Inside, each rank runs plain PyTorch, and may do other work than the rest."""
+        with open_jobs.drawing_alike_after(), open_jobs.alone():
+            yield
+
+    # One model
+
+    def attach(self, things: Mapping[str, Any]) -> None:
+        """A collective. Give all ranks rank 0's copy of what these agents hold, and start the training."""
+        self._job.attach(things.items())
+
+    def share(self, name: str, module: Module) -> None:
+        """A collective. Give all ranks rank 0's copy of one module, without starting the training."""
+        if engine := open_jobs.engine():
+            engine.admit({name: module})
+
+    def building(self) -> AbstractContextManager[None]:
+        """Inside, building an optimizer does not start the training, so the ranks still draw alike."""
+        return self._job.before_training()
+
+    def average_gradients(self, optimizer: Optimizer) -> None:
+        """A collective. Average now, for a library that reads or edits the gradients before the step."""
+        if engine := open_jobs.engine():
+            engine.synchronize(optimizer)
+
+    def check(self) -> None:
+        """A collective. Run the replica check, as is right before an evaluation or a save."""
+        self._job.check()
+
+    def pool(self) -> None:
+        """A collective. Merge the ranks' normalisers and report their episodes, as each check does too."""
+        self._job.pool()
+
+    def on_pool(self, merge: Callable[[], None]) -> None:
+        """Have `pool` call this collective, to merge statistics that hvdrl does not know."""
+        self._job.on_pool.append(merge)
+
+    def on_close(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call this when the job ends well. Returns a function that withdraws the request."""
+        self._job.on_close.append(callback)
+        return partial(self._job.on_close.remove, callback)
+
+    # Different data
+
+    def partition(self, weights: Sequence[float], noun: str, otherwise: str) -> list[list[int]]:
+        """Divide items by weight, such as episodes by length. This rank's indices are at `group.position`.
+
+        If there are fewer items than ranks, the error calls them `noun`, and offers `otherwise` as a fix.
+        """
+        ranks = len(self.group.active)
+        shards.require_enough(len(weights), ranks, noun, otherwise)
+        return shards.partition(weights, ranks)
+
+    def divide_loader(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
+        """A collective. Have every pass over this loader dealt out, so that hvdrl need not guess its purpose."""
+        if self._job.loaders and self.distributed:
+            self._job.loaders.divide(loader, purpose)
+
+    def batch_size(self, configured: int) -> int:
+        """How many samples this rank takes for a step, where one process would take `configured`."""
+        return self._job.budget.batch(configured)
+
+    def whole_batch(self, configured: int, algorithm: str) -> None:
+        """Report a batch that cannot be divided, as an on-policy algorithm's. It refuses `batch="split"`."""
+        self._job.budget.whole_batch(configured, algorithm)
+
+    def defer_batch_report(self) -> Callable[[int, str], None]:
+        """For a step of several batches. Report their total, and a remark, through the function that is returned."""
+        self._job.budget.announces = False
+        return self._job.budget.announce
+
+    def env_steps(self, configured: int, unit: int = 1) -> int:
+        """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
+        return self._job.budget.steps(configured, unit)
+
+    @property
+    def training(self) -> bool:
+        """Whether the ranks have started to draw their own random numbers. It is false in one process."""
+        return self._job.state.training
+
+    def rank_seed(self, seed: Any) -> Any:
+        """What a seed that the script gives should be on this rank, for a generator that hvdrl cannot reach."""
+        return self._job.seeds.for_rank(seed) if self._job.seeds and self.training else seed
+
+    def fresh_seed(self, owner: object) -> int | None:
+        """A seed that sets `owner`'s generators apart from rank 0's. It is given once, and only where needed."""
+        return self._job.seeds.fresh(owner) if self._job.seeds else None
+
+    # One record
+
+    def count_samples(self, count: int) -> None:
+        """Add to the samples that this rank has trained on."""
+        self._job.state.samples += count
+
+    def count_env_steps(self, count: int) -> None:
+        """Add to the steps that this rank's environments have taken."""
+        self._job.reports.episodes.steps += count
+
+    def count_episode(self, episode_return: float, length: float) -> None:
+        """Add an episode that has ended on this rank. The run gets the means over all ranks."""
+        self._job.reports.episodes.add(episode_return, length)
+
+    def note(self, topic: str, text: str) -> None:
+        """Add a line to the start summary."""
+        self._job.reports.summary.note(topic, text)
+
+    def log_metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
+        """Record rank 0's numbers in the MLflow run. Nested names are joined by a slash."""
+        self._job.run.metrics(values, step)
+
+    def log_params(self, values: Mapping[Any, Any]) -> None:
+        """Record rank 0's settings in the MLflow run. Nested names are joined by a dot."""
+        self._job.run.params(values)
+
+    def log_dataset(self, dataset: Any, contents: Callable[[Any], Any]) -> None:
+        """Record a fingerprint of `contents(dataset)`, which is called only where there is a run."""
+        self._job.reports.provenance.add_data(contents, dataset)
+
+    def log_file(self, name: str, save: Callable[[str], object]) -> None:
+        """Have rank 0 call `save` with a path, and store that file in the MLflow run under this name."""
+        with self._job.suspended():
+            self._job.run.artifact(name, save)
+
+    def use_mlflow_run(self, tracking_uri: str, run_id: str) -> None:
+        """Record into a run that the library has opened, instead of into one of hvdrl's own."""
+        if isinstance(run := self._job.run, SpooledRun):
+            run.destination = partial(Destination, tracking_uri, run_id, None, None)
+            run.follow()
+
+    def path_for_writing(self, path: Any) -> Any:
+        """Where this rank writes what the script saves to `path`, so that only rank 0's file is left."""
+        return self._job.files.for_writing(path) if self._job.files and self.distributed else path
+
+    def path_for_reading(self, path: Any) -> Any:
+        """Where this rank finds what the script has saved to `path`."""
+        return self._job.files.for_reading(path) if self._job.files else path
+
+    # Checkpoints
+
+    def loop(self) -> AbstractContextManager[Loop]:
+        """A collective, around a training loop. The `Loop` resumes it and saves it, if the job has checkpoints."""
+        return self._job.checkpoints.loop()
+
+    def claim_checkpoint_options(self) -> None:
+        """For a library that cannot resume, but whose own files follow `checkpoint_every` and `keep_last`."""
+        self._job.checkpoints.claim_for_library_files()

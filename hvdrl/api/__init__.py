@@ -1,0 +1,1 @@
+"""What a script can call. `hvdrl` exports each of these names."""

@@ -1,0 +1,31 @@
+"""The calls that let a loop of one's own save and resume."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+from hvdrl.job import open_jobs
+from hvdrl.resume.cycle import Cycle
+from hvdrl.resume.loop import Loop
+
+T = TypeVar("T")
+
+
+def resumable(steps: int, /, **things: Any) -> Iterator[int]:
+    """Count like `range(steps)`, saving the named things between steps, and starting where a checkpoint left off.
+
+    They are restored in place before the first step. Without `checkpoint_dir` this only counts.
+    """
+    remaining = range(steps)
+    job = open_jobs.current()
+    with job.checkpoints.loop() if job else nullcontext(Loop()) as loop:
+        loop.restore(things)
+        for step in remaining[loop.step :]:
+            loop.between_steps(step)
+            yield step
+        loop.finish(len(remaining))
+
+
+def cycle(loader: Iterable[T]) -> Iterator[T]:
+    """A loader's batches, pass after pass. Given to `resumable`, it goes on from the batch that came next."""
+    return Cycle(loader)

@@ -1,0 +1,32 @@
+"""The few facts about a job that several of its parts need."""
+
+from dataclasses import dataclass
+
+from hvdrl.options import Options
+
+
+@dataclass
+class JobState:
+    """Parts share this record, so that none of them has to know the job."""
+
+    options: Options
+    """A `distribute` inside the job may replace them until the first step."""
+    size: int = 1
+    suspended: bool = False
+    """Whether this rank runs plain PyTorch for now: under `main_only`, in a forked child, or after the job."""
+    training: bool = False
+    """Whether the ranks have started to draw their own random numbers."""
+    steps: int = 0
+    """How many optimizer steps this rank has taken."""
+    samples: int = 0
+    """How many samples it has trained on, where an adapter or a loader counts them."""
+
+    @property
+    def distributed(self) -> bool:
+        """Whether other ranks are running this code too."""
+        return self.size > 1 and not self.suspended
+
+    @property
+    def on_the_side(self) -> bool:
+        """Whether this is one rank's private work, and so no part of the job's training."""
+        return self.size > 1 and self.suspended

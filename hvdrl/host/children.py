@@ -1,0 +1,41 @@
+"""A rank's child processes (loader workers, vector environments) neither join the job nor outlive it."""
+
+import ctypes
+import multiprocessing
+import multiprocessing.spawn
+import os
+import signal
+import sys
+
+_RANK_PID = "_HVDRL_RANK_PID"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *arguments: 0
+
+
+def is_importing_parent() -> bool:
+    """True while a spawned process imports its parent's script again."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def is_child() -> bool:
+    """True in a process that a rank started, which inherits the launcher's variables too."""
+    pid = str(os.getpid())
+    return (
+        is_importing_parent()
+        or multiprocessing.parent_process() is not None
+        or os.environ.get(_RANK_PID, pid) != pid
+    )
+
+
+def mark_as_rank() -> None:
+    os.environ[_RANK_PID] = str(os.getpid())
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become this process's children, so that it can end them."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)

@@ -1,0 +1,84 @@
+"""Horovod's launcher, with its output left as the ranks wrote it. Takes the arguments of `horovodrun`."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TextIO
+
+from hvdrl.base.patches import Patches
+from hvdrl.host.children import die_with_parent
+from hvdrl.install.target import built_with_mpi
+
+
+def _copy_output(source: Any, destination: TextIO, *prefix: Any) -> None:
+    """Horovod's own copier tags each line of a progress bar, and hangs on a byte that is not UTF-8."""
+    while data := os.read(source.fileno(), 1 << 16):
+        if hasattr(destination, "buffer"):
+            destination.buffer.write(data)
+        else:
+            destination.write(data.decode(errors="replace"))
+        destination.flush()
+    source.close()
+
+
+def _wait_aloud(original: Callable[..., Any], driver: Any, slots: int, min_hosts: int = 1) -> Any:
+    """Horovod's elastic driver waits ten minutes for hosts, in silence."""
+    hosts = f" on {min_hosts} hosts, to find their network. --network-interface skips that" * (min_hosts > 1)
+    timer = threading.Timer(5, print, [f"hvdrl: waiting for {slots} slot(s){hosts}."], {"file": sys.stderr})
+    timer.start()
+    try:
+        return original(driver, slots, min_hosts)
+    finally:
+        timer.cancel()
+
+
+def _exec_mpirun(original: Callable[..., NoReturn], shell: str, words: list[str], env: Any) -> NoReturn:
+    """With no shell left in between, signals reach mpirun."""
+    original(shell, [*words[:-1], f"exec {words[-1].replace(' --tag-output', '', 1)}"], env)
+
+
+def main() -> int:
+    """Run the launcher, in a process of its own, and return the exit code of the first rank that failed."""
+    from horovod.runner import launch
+
+    die_with_parent(signal.SIGTERM)
+    patches, succeeded = Patches(), threading.Event()
+    _install(patches, succeeded.set)
+    try:
+        launch.run_commandline()
+    except RuntimeError as error:
+        # Under Gloo a rank's exit code comes only in the text of this error.
+        code = re.search(r"Process name: (\S+)\nExit code: (\d+)", str(error))
+        print(f"hvdrl: rank {code[1]} exited with code {code[2]}." if code else error, file=sys.stderr)
+        return int(code[2]) if code else 1
+    finally:
+        patches.undo()
+    # The elastic driver returns as usual when it has run out of hosts.
+    return int("--min-np" in sys.argv and not succeeded.is_set())
+
+
+def _install(patches: Patches, on_success: Callable[[], None]) -> None:
+    from horovod.runner import gloo_run, launch
+    from horovod.runner.common.util import safe_shell_exec
+    from horovod.runner.elastic.driver import ElasticDriver
+    from horovod.runner.elastic.registration import WorkerStateRegistry
+
+    def record_success(original: Callable[..., Any], *arguments: Any) -> Any:
+        on_success()
+        return original(*arguments)
+
+    patches.wrap(ElasticDriver, "wait_for_available_slots", _wait_aloud)
+    patches.wrap(WorkerStateRegistry, "record_success", record_success)
+    patches.wrap(os, "execve", _exec_mpirun)
+    patches.replace(safe_shell_exec, "prefix_connection", _copy_output)
+    patches.replace(gloo_run, "print", partial(print, file=sys.stderr))  # Standard output is the script's.
+    # Horovod would spend seconds importing torch to learn these. The ranks check its build anyway.
+    patches.replace(
+        launch, "mpi_built", lambda verbose=False: built_with_mpi() and bool(shutil.which("mpirun"))
+    )
+    patches.replace(launch, "gloo_built", lambda verbose=False: True)

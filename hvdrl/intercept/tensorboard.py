@@ -1,0 +1,59 @@
+"""TensorBoard's `SummaryWriter`: rank 0 writes, and its scalars go to MLflow too."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from hvdrl.base.patches import Patches
+from hvdrl.report.run import Run
+
+_MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
+
+
+def forward_scalars(patches: Patches, run: Run) -> None:
+    def add_scalar(
+        original: Callable[..., None],
+        writer: Any,
+        tag: str,
+        scalar_value: Any,
+        global_step: Any = None,
+        *a: Any,
+        **k: Any,
+    ) -> None:
+        original(writer, tag, scalar_value, global_step, *a, **k)
+        run.metrics({tag: scalar_value}, global_step)
+
+    def add_scalars(
+        original: Callable[..., None],
+        writer: Any,
+        main_tag: str,
+        tag_scalar_dict: Any,
+        global_step: Any = None,
+        *a: Any,
+        **k: Any,
+    ) -> None:
+        original(writer, main_tag, tag_scalar_dict, global_step, *a, **k)
+        run.metrics({main_tag: tag_scalar_dict}, global_step)
+
+    def install(module: ModuleType) -> None:
+        patches.wrap(module.SummaryWriter, "add_scalar", add_scalar)
+        patches.wrap(module.SummaryWriter, "add_scalars", add_scalars)
+
+    for name in _MODULES:
+        patches.when_imported(name, install)
+
+
+def silence(patches: Patches) -> None:
+    def install(module: ModuleType) -> None:
+        patches.wrap(module.SummaryWriter, "_get_file_writer", lambda original, writer: _NoFile())
+        for name in vars(module.SummaryWriter).copy():
+            if name.startswith("add_"):
+                patches.wrap(module.SummaryWriter, name, lambda *args, **kwargs: None)
+
+    for name in _MODULES:
+        patches.when_imported(name, install)
+
+
+class _NoFile:
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None

@@ -1,0 +1,1 @@
+"""Opens a job, wires its parts together, and ends it."""

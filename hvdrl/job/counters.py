@@ -1,0 +1,23 @@
+"""The job's own counters in a checkpoint. The keys are part of the format, and the attributes may change."""
+
+from hvdrl.base.state import JobState
+from hvdrl.report.reports import Reports
+from hvdrl.report.run import SpooledRun
+from hvdrl.resume.states import Attributes
+from hvdrl.sync.engine import Engine
+
+
+def stored(state: JobState, reports: Reports, engine: Engine | None) -> dict[str, Attributes]:
+    """Each entry maps a key in the checkpoint to the attribute that holds its value."""
+    counters = {
+        "job": Attributes(state, {"steps": "steps"}),
+        "episodes": Attributes(
+            reports.episodes, {"total_steps": "total_steps", "total_episodes": "total_episodes"}
+        ),
+        "speed": Attributes(reports.speed, {"samples_seen": "samples_seen"}),
+    }
+    if engine:
+        counters["engine"] = Attributes(engine, {"built_at": "newest_optimizer_step"})
+    if isinstance(reports.run, SpooledRun):
+        counters["run"] = Attributes(reports.run, {"next_steps": "next_steps"})
+    return counters

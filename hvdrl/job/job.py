@@ -1,0 +1,272 @@
+"""A job: the time for which hvdrl is switched on. It builds the parts, and owns the one stack of patches."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from hvdrl.base import messages, versions
+from hvdrl.base.frames import call_site
+from hvdrl.base.messages import warn
+from hvdrl.base.patches import Patches, layer_of
+from hvdrl.base.state import JobState
+from hvdrl.comm import world
+from hvdrl.comm.group import Group
+from hvdrl.data.budget import Budget
+from hvdrl.data.loaders import Loaders
+from hvdrl.data.seeds import Seeds
+from hvdrl.errors import UnsupportedError
+from hvdrl.intercept import install
+from hvdrl.job import counters, ending
+from hvdrl.job.registry import Registry
+from hvdrl.options import Options
+from hvdrl.report.files import Files
+from hvdrl.report.reports import Reports
+from hvdrl.resume.checkpoints import Checkpoints
+from hvdrl.resume.loop import Hooks
+from hvdrl.sync.engine import Engine, Events
+from hvdrl.sync.walk import Roots, walk
+
+
+class Job:
+    """The parts that need other ranks (`engine`, `seeds`, `files`, `loaders`) are None in one process."""
+
+    def __init__(self, options: Options, automatic: bool = True) -> None:
+        """A job that is not `automatic` only serves explicit calls, such as `DistributedOptimizer`."""
+        self.automatic = automatic
+        self.pid = os.getpid()
+        self.on_close: list[Callable[[], None]] = []
+        self.on_pool: list[Callable[[], None]] = []
+        """Collectives through which adapters merge statistics that the core does not know."""
+        self.world = world.connect(options)
+        self.group: Group = self.world.lockstep if self.world else Group()
+        self.state = JobState(options, self.group.size)
+        self.reports = Reports(self.world, self.group, self.state, automatic)
+        self.run = self.reports.run
+        self.budget = Budget(self.state, self.reports.batch)
+        self.engine: Engine | None = None
+        self.seeds: Seeds | None = None
+        self.files: Files | None = None
+        self.loaders: Loaders | None = None
+        hooks = Hooks(self.start_training, self.check, self._counters, self._restored, self.reports.summary)
+        self.checkpoints = Checkpoints(self.group, self.state, self.run, hooks)
+        self.patches = Patches()
+        self._distributing = layer_of(self.patches)  # Those that pause while a rank works alone.
+        self._registry = Registry(self.patches, speaks=self.group.rank == 0)
+        self._stepped = False
+        self._holding_start = False
+        self._debugging = ExitStack()
+
+    def open(self) -> None:
+        """A collective. Patch what the job needs to hear of."""
+        self._follow_debug_option()
+        install.reporting(self.patches, self.reports, self.group.rank, self.automatic)
+        if self.world:
+            self._join_ranks(self.world)
+        else:
+            install.one_process(self.patches, self._count_lone_step)
+        if self.automatic:
+            self.checkpoints.open()
+            self._registry.watch(self.state.options.disable_adapters)
+
+    def close(self, error: BaseException | None, expected_work: bool = True) -> None:
+        """End the job on this rank. Raises if it fails only now, as when the last check finds a drift."""
+        try:
+            if error is None:
+                self._finish(expected_work)
+        except BaseException as late:
+            error = late
+            raise
+        finally:
+            self._undo()
+            if error is not None:
+                ending.fail(self.world, self.run, error)
+            if self.world:
+                self.world.lockstep.reset()
+                self.world.watchdog.on_abort = lambda failure: None
+
+    def configure(self, values: Mapping[str, Any]) -> None:
+        """Take the options of a `distribute` that is called inside this job."""
+        state = self.state
+        changed = {name: value for name, value in values.items() if getattr(state.options, name) != value}
+        fixed = {
+            "tracking": self.run.opened or not state.options.tracking,
+            "compression": state.training,
+            "disable_adapters": True,
+            **dict.fromkeys(["checkpoint_dir", "resume"], bool(state.options.checkpoint_dir)),
+        }
+        for name, value in changed.items():
+            if state.steps or fixed.get(name):
+                raise UnsupportedError(
+                    f"{call_site()}: it is too late to set {name}={value!r}, because the job around this code "
+                    f"is under way. Set it on the outermost distribute(), or as HVDRL_{name.upper()}."
+                )
+        state.options = dataclasses.replace(state.options, **changed)
+        if "tracking" in changed:
+            self.run.cancel()
+        if "debug" in changed:
+            self._follow_debug_option()
+        if self.engine and changed:
+            world.connect(state.options)
+        self.checkpoints.open()
+
+    def expect_halves(self) -> None:
+        """For an optimizer that sends 16-bit floats, which MPI cannot add."""
+        world.connect(dataclasses.replace(self.state.options, compression="fp16"))
+
+    def find(self, roots: Roots) -> dict[str, Any]:
+        """The modules, optimizers, tensors and normalisers that can be reached from these, by path."""
+        return walk(roots, self._registry.parts)
+
+    def attach(self, roots: Roots, strict: bool = True) -> None:
+        """Distribute whatever can be reached from these, starting from rank 0's values."""
+        if self.engine and self.state.distributed:
+            self.engine.admit(self.find(roots), strict)
+            if self.engine.optimizers():
+                self.start_training()
+
+    def start_training(self) -> None:
+        """From here on each rank draws its own random numbers."""
+        if self.seeds and self.state.distributed and not self._holding_start:
+            self.seeds.start_training()
+
+    @contextmanager
+    def before_training(self) -> Iterator[None]:
+        """Inside, an optimizer that is built does not start the training."""
+        before, self._holding_start = self._holding_start, True
+        try:
+            yield
+        finally:
+            self._holding_start = before
+
+    def pool(self) -> None:
+        """Merge the normalisers and report the episodes. Every replica check does so too."""
+        if self.engine and self.state.distributed:
+            self.engine.replicas.merge_normalisers()
+        if not self.state.on_the_side:
+            self._pooled()
+
+    def check(self) -> None:
+        """Run the replica check now."""
+        if self.engine is None:
+            self._checked()
+        elif self.state.distributed:
+            self.engine.check()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside, this rank runs plain PyTorch."""
+        before = self.state.suspended
+        self._suspend(True)
+        try:
+            yield
+        finally:
+            self._suspend(before)
+
+    def leave_in_child(self) -> None:
+        """In a forked child, which goes on with this rank's seeds and voice but takes no part in steps."""
+        self._suspend(True)
+        if self.seeds:
+            self.seeds.in_child = True
+
+    def _suspend(self, suspended: bool) -> None:
+        self.state.suspended = suspended or not self.patches.active
+        self._distributing.active = not self.state.suspended
+
+    def _follow_debug_option(self) -> None:
+        self._debugging.close()
+        if self.state.options.debug:
+            self._debugging.enter_context(messages.debug_output())
+
+    def _join_ranks(self, connection: world.World) -> None:
+        lockstep, note = connection.lockstep, self.reports.summary.note
+        connection.watchdog.on_abort = partial(ending.record, connection, self.run)
+        if lockstep.rank == 0:
+            versions.warn_of_untested_torch()
+        replayed = partial(note, "graphs", "captured steps sum through torch.distributed, inside the graph")
+        events = Events(
+            self.start_training, self._on_first_step, self._checked, replayed, self._registry.is_local
+        )
+        self.engine = Engine(lockstep, self.state, events, self.automatic)
+        install.steps(self._distributing, self.engine)
+        if self.automatic:
+            self.seeds = Seeds(lockstep, self.state)
+            self.files = Files(lockstep)
+            self.loaders = Loaders(lockstep, self.state, self.budget, partial(note, "shards"))
+            install.rank(self.patches, connection.hardware, lockstep.rank, self.seeds)
+            install.data(self._distributing, self.files, self.loaders)
+
+    def _counters(self) -> Mapping[str, Any]:
+        return counters.stored(self.state, self.reports, self.engine)
+
+    def _restored(self, things: Mapping[str, Any]) -> None:
+        if self.engine:
+            self.engine.replicas.track_normalisers(things)
+            self.engine.replicas.rebase_normalisers(things)
+
+    def _count_lone_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not torch.compiler.is_compiling():
+            self.state.steps += 1
+            if not self._stepped:
+                self._stepped = True
+                self.checkpoints.require_honoured()
+                self.reports.start([optimizer], self.state.samples)
+        elif not self._stepped:
+            self._stepped = True
+
+    def _on_first_step(self, in_use: Iterable[Any]) -> None:
+        assert self.engine is not None
+        self._registry.require_working(in_use)
+        if self._stepped:
+            return
+        self._stepped = True
+        self.budget.require_honoured()
+        self.checkpoints.require_honoured()
+        if self.state.training or not self.automatic:
+            self.engine.reducer.warn_if_identical()
+        self.start_training()
+        self.reports.start(self.engine.optimizers(), self.state.samples)
+
+    def _pooled(self) -> None:
+        for merge in self.on_pool:
+            merge()
+        self.reports.episodes.report()
+
+    def _checked(self) -> None:
+        self._pooled()
+        if self.files:
+            self.files.settle()
+        self.reports.speed.report(self.state.steps, self.state.samples)
+
+    def _finish(self, expected_work: bool) -> None:
+        if self.engine and self.world:
+            self.engine.close()
+            if uneven := self.world.lockstep.uneven_sums:
+                self.reports.summary.note(
+                    "uneven",
+                    f"{uneven} steps were taken after some rank had finished; all now hold rank 0's model",
+                )
+        else:
+            self._checked()
+        for callback in self.on_close:
+            callback()
+        # A job that resumes at its last step has nothing left to do.
+        stepped = self.group.any("finish the job", self._stepped or self.state.steps > 0)
+        if not stepped and expected_work and self.group.rank == 0:
+            warn(
+                "No optimizer stepped in this job, so hvdrl distributed nothing. It works through "
+                "torch.optim.Optimizer.step(), in the rank's own process."
+            )
+        if stepped or expected_work or self.run.opened:
+            self.run.end("FINISHED", seconds=None)
+
+    def _undo(self) -> None:
+        self._suspend(True)
+        with ExitStack() as stack:
+            stack.callback(self.checkpoints.close)
+            stack.callback(self._debugging.close)
+            stack.callback(self.patches.undo)

@@ -1,0 +1,133 @@
+"""Turns on the adapter of each library that the job imports, also on a version that it was not tested with."""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import metadata
+from types import ModuleType
+from typing import Any, Protocol
+
+from hvdrl.base.frames import package_of, user_frames
+from hvdrl.base.imports import Callback
+from hvdrl.base.messages import log, warn
+from hvdrl.base.patches import Patches
+from hvdrl.errors import SetupError
+
+GROUP = "hvdrl.adapters"
+_warned: set[str] = set()  # Once for each process, however many jobs it runs.
+
+
+class _Adapter(Protocol):
+    """`hvdrl.Adapter`, which is defined a layer above."""
+
+    def check_version(self, library: ModuleType) -> None: ...
+    def install(self, patches: Patches) -> None: ...
+    def modules(self, agent: Any) -> list[Any]: ...
+    def optimizers(self, agent: Any) -> list[Any]: ...
+    def is_local(self, module: Any) -> bool: ...
+
+
+class Registry:
+    """The adapters of one job."""
+
+    def __init__(self, patches: Patches, speaks: bool) -> None:
+        self._patches = patches
+        self._speaks = speaks
+        self._adapters: dict[metadata.EntryPoint, _Adapter] = {}
+        self._broken: dict[str, str] = {}  # By library: why its adapter could not be installed.
+
+    def watch(self, disabled: str | None) -> None:
+        """`disabled` names adapters, with commas in between."""
+        entries = sorted(metadata.entry_points(group=GROUP), key=lambda entry: entry.name)
+        off = set(disabled.split(",")) if disabled else set()
+        if unknown := off - {name for entry in entries for name in _names(entry)}:
+            raise ValueError(
+                f"disable_adapters names {min(unknown)!r}, and there is no such adapter. "
+                f"The installed ones are: {', '.join(entry.name for entry in entries)}."
+            )
+        for entry in entries:
+            if off & _names(entry):
+                log.debug("adapter: %s is off, as disable_adapters asks", entry.name)
+            else:
+                self._patches.when_imported(entry.name, partial(self._turn_on, entry))
+
+    def parts(self, agent: object) -> list[Any]:
+        """What the adapters of the agent's library say that it holds."""
+        libraries = _libraries_of(agent)
+        return [
+            part
+            for entry, adapter in self._adapters.items()
+            if entry.name in libraries
+            for part in (*adapter.modules(agent), *adapter.optimizers(agent))
+        ]
+
+    def is_local(self, module: object) -> bool:
+        return any(adapter.is_local(module) for adapter in self._adapters.values())
+
+    def require_working(self, in_use: Iterable[object]) -> None:
+        """At a step of several ranks. A library trains if its code takes the step, or its modules are in use."""
+        if not self._broken:
+            return
+        libraries = set(map(package_of, user_frames())).union(*map(_libraries_of, in_use))
+        for name, problem in self._broken.items():
+            if name in libraries:
+                raise SetupError(
+                    f"Several ranks train with {name}, and its adapter does not fit this version. {problem}\n"
+                    f"Or set disable_adapters='{name}', to average the gradients and do nothing else."
+                )
+
+    def _turn_on(self, entry: metadata.EntryPoint, library: ModuleType) -> None:
+        adapter: _Adapter = entry.load()()
+        untested = ""
+        try:
+            adapter.check_version(library)
+        except SetupError as error:
+            untested = str(error)
+
+        def attempt(step: Callable[[], None]) -> None:
+            try:
+                step()
+            except (SetupError, ImportError, AttributeError) as error:
+                if not untested:
+                    raise
+                patches.undo()
+                del self._adapters[entry]
+                self._broken[entry.name] = f"{str(error).partition('. Install ')[0].rstrip('.')}. {untested}"
+                log.debug("adapter: %s is off. %s", entry.name, self._broken[entry.name])
+
+        patches = _AttemptedPatches(attempt)
+        self._patches.on_undo(patches.undo)
+        self._adapters[entry] = adapter
+        log.debug("adapter: turning on %s for %s", type(adapter).__name__, entry.name)
+        attempt(partial(adapter.install, patches))
+        if untested and self._speaks and entry.name not in _warned:
+            _warned.add(entry.name)
+            if problem := self._broken.get(entry.name):
+                warn(f"The adapter for {entry.name} is off, so several ranks cannot train with it. {problem}")
+            else:
+                warn(
+                    f"The adapter for {entry.name} goes on with a version that it was not tested on. {untested}"
+                )
+
+
+class _AttemptedPatches(Patches):
+    """One adapter's patches. Those that wait for a later import can fail just as the first ones can."""
+
+    def __init__(self, attempt: Callable[[Callable[[], None]], None]) -> None:
+        super().__init__()
+        self._attempt = attempt
+
+    def when_imported(self, name: str, callback: Callback) -> None:
+        if module := sys.modules.get(name):
+            callback(module)
+        else:
+            super().when_imported(name, lambda module: self._attempt(partial(callback, module)))
+
+
+def _names(entry: metadata.EntryPoint) -> set[str]:
+    """The library's import name, and that of the adapter's module: `stable_baselines3` and `sb3`."""
+    return {entry.name.lower(), entry.module.rpartition(".")[2].lower()}
+
+
+def _libraries_of(thing: object) -> set[str]:
+    return {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}

@@ -1,1 +1,0 @@
-"""Adapters, their registry, and the reversible patches through which hvdrl acts."""
