@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui test-all
-.PHONY: gpu-kit test-gpu rehearse-gpu-kit
+.PHONY: test-oldest gpu-kit test-gpu rehearse-gpu-kit
 .PHONY: soak check-packaging check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
@@ -47,7 +47,16 @@ test-rllib test-lightzero: test-%: setup-%
 test-hosts test-ui: test-%: setup
 	bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
-test-all: test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui
+test-oldest: .venv-oldest/.ready
+	PYTHONPATH="$(abspath .venv-oldest)" bash scripts/isolate.sh python -m pytest tests/adapters/test_conformance.py \
+		-k "d3rlpy or lightning or stable_baselines3" $(ARGS)
+
+.venv-oldest/.ready: requirements/oldest.txt | setup
+	rm -rf .venv-oldest
+	python -m pip install -q --no-deps --target .venv-oldest -r $<
+	touch $@
+
+test-all: test test-thorough test-slow test-oldest test-rllib test-lightzero test-hosts test-ui
 
 gpu-kit: setup
 	bash scripts/gather_gpu_kit.sh .gpu-kit
@@ -88,4 +97,4 @@ bench: setup
 	hvdrl bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-cuda .venv-gpu $(GPU_HOST) .venv-rllib .venv-lightzero build *.egg-info
+	rm -rf $(VENV) .venv-cuda .venv-gpu $(GPU_HOST) .venv-oldest .venv-rllib .venv-lightzero build *.egg-info

@@ -27,10 +27,10 @@ setup(
         "torch>=2.6",
     ],
     extras_require={
-        "d3rlpy": ["d3rlpy>=2.8,<2.9"],
-        "lightning": ["lightning>=2.6,<2.7"],
+        "d3rlpy": ["d3rlpy>=2.6,<2.9"],
+        "lightning": ["lightning>=2.4,<2.7"],
         "rllib": ["ray[rllib]>=2.61,<2.62"],
-        "sb3": ["stable-baselines3>=2.9,<2.10", "sb3-contrib>=2.9,<2.10"],
+        "sb3": ["stable-baselines3>=2.7,<2.10", "sb3-contrib>=2.7,<2.10"],
         "tianshou": ["tianshou>=2.1,<2.2"],
         "torchrl": ["torchrl>=0.15,<0.16"],
         "dev": [

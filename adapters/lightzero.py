@@ -9,6 +9,8 @@ from hvdrl.adapter import Adapter, Patches, Session, user_frames
 
 
 class LightZeroAdapter(Adapter):
+    """The entry point for LightZero."""
+
     requires = "LightZero>=0.2,<0.3"
 
     def install(self, patches: Patches) -> None:

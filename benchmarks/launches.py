@@ -15,7 +15,7 @@ import torch
 
 import hvdrl
 from hvdrl.errors import HvdrlError
-from hvdrl.launch.supervisor import python_command
+from hvdrl.host.children import python_command
 
 
 def commands(launcher: str, ranks: int, module: str, *arguments: object) -> list[list[str]]:

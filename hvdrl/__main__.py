@@ -1,3 +1,5 @@
+"""`python -m hvdrl`."""
+
 from hvdrl.cli import main
 
 if __name__ == "__main__":

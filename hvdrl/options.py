@@ -89,6 +89,8 @@ def _option(default: Any, kind: Kind, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
+    """The options' values. `docs/options.md` describes each."""
+
     batch: str = _option(
         "per_rank", _choice("per_rank", "split"), "Keep the configured batch on each rank, or divide it."
     )

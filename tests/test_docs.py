@@ -1,66 +1,22 @@
 """The manual's code runs, and its tables and links are complete."""
 
+import ast
 import re
 
 import pytest
 
 import hvdrl
+from hvdrl import adapter
 from hvdrl.options import FIELDS
 from tests.resume.support import saved_steps
 from tests.support import tracking
 from tests.support.processes import ROOT, horovodrun, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LIBRARY = """
-import torch, hvdrl
-__version__ = "2.4"
-
-class Agent:
-    def __init__(self):
-        self.weight = torch.zeros(1, requires_grad=True)
-        target = torch.nn.Linear(1, 1)
-        self.get_target = lambda: target
-        self.optimizer, self.steps = torch.optim.SGD([self.weight], lr=1), 0
-        torch.nn.init.constant_(target.bias, hvdrl.rank())
-
-    def kl_exceeded(self):
-        return hvdrl.rank() == 1 and self.steps == 2
-
-    def learn(self, steps):
-        while self.steps < steps and not self.kl_exceeded():
-            self.optimizer.zero_grad()
-            (self.weight * (1 + hvdrl.rank())).sum().backward()
-            self.optimizer.step()
-            self.steps += 1
-        self.save()
-
-    def save(self):
-        open("saves.txt", "a").write("saved")
-"""
 
 
 def code(page):
     return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-
-
-@pytest.mark.thorough
-def test_the_adapter_example(launch, folder):
-    adapter = code("docs/adapters.md")
-    assert len(adapter.splitlines()) < 40
-    write_script(folder, adapter, "myrl_hvdrl.py")
-    write_script(folder, LIBRARY, "myrl.py")
-    write_script(folder, "Name: myrl-hvdrl", "myrl_hvdrl-1.dist-info/METADATA")
-    write_script(
-        folder, "[hvdrl.adapters]\nmyrl = myrl_hvdrl:MyRLAdapter", "myrl_hvdrl-1.dist-info/entry_points.txt"
-    )
-    source = """
-    import hvdrl, myrl
-    agent = hvdrl.distribute(myrl.Agent)()
-    agent.learn(10)
-    assert (agent.steps, agent.weight.item(), agent.get_target().bias.item()) == (2, -3, 0)
-    """
-    ended = launch(*horovodrun(2)[0], write_script(folder, source))
-    assert (ended.code, (folder / "saves.txt").read_text()) == (0, "saved"), ended
 
 
 @pytest.mark.thorough
@@ -94,3 +50,33 @@ def test_the_reference_is_complete():
     assert [name for name in FIELDS if f"| `{name}` |" not in options] == []
     assert [name for name in hvdrl.__all__ if f"`{name}" not in api] == []
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_kits_manual_is_complete():
+    page = (ROOT / "docs/adapters.md").read_text()
+    members = [name for kind in (adapter.Session, adapter.Adapter) for name in vars(kind) if name[0] != "_"]
+    assert [name for name in (*adapter.__all__, *members) if not re.search(rf"`(\w+\.)?{name}\b", page)] == []
+
+
+NOT_THE_LIBRARYS = {"_name", "_Dataset", "_min", "_max"}  # A checkpoint's key, a class of ours, two suffixes.
+
+
+def private_names(source):
+    """Those of a library: what an adapter reads, patches or imports, other than through `self`."""
+    used = set()
+    for path in [source] if source.is_file() else source.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                used.add(node.attr)
+            elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w ]+", str(node.value)):
+                used.update(str(node.value).split())
+            elif isinstance(node, ast.ImportFrom):
+                used.update(node.module.split("."))
+    return {name for name in used if re.fullmatch(r"_[a-zA-Z]\w+", name)} - NOT_THE_LIBRARYS
+
+
+@pytest.mark.parametrize("name", sorted(p.name for p in (ROOT / "adapters").iterdir() if p.name[0] != "_"))
+def test_each_adapters_private_names_are_listed(name):
+    sections = (ROOT / "docs/private-names.md").read_text().split("\n## ")
+    (section,) = (text for text in sections if f"`adapters/{name}`" in text)
+    assert set(re.findall(r"\b_[a-zA-Z]\w+", section)) == private_names(ROOT / "adapters" / name)

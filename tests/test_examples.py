@@ -1,4 +1,4 @@
-"""The examples run on two ranks, and what they save loads without hvdrl. `docs/own-code.md` has their long runs."""
+"""The examples run on two ranks, repeat their results exactly, and save what loads without hvdrl."""
 
 import re
 import sys
@@ -32,7 +32,10 @@ def test_a_short_run(launch, folder, name):
     assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
     assert optimizers in ended.out + ended.err
     (score,) = re.findall(r"^mean return: (\S+)$", ended.out, re.MULTILINE)
-    assert -2000 < float(score) <= 500
+    again = launch(*hvdrl_run(2), "--check-every", "25", ROOT / "examples" / name, *arguments.split())
+    assert [float(score)] == [
+        float(found) for found in re.findall(r"^mean return: (\S+)$", again.out, re.MULTILINE)
+    ]
     for path in (path for path in folder.iterdir() if path.suffix in LOADERS):
         loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + LOADERS[path.suffix], path)
         assert loaded.code == 0, loaded

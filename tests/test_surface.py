@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import hvdrl
+from hvdrl import adapter
 from hvdrl.cli import commands
 from hvdrl.options import PREFIX, Options
 from tests.support.processes import ROOT
@@ -33,6 +34,8 @@ def describe(name, thing):
 def surface():
     for name in [*hvdrl.__all__, "all", "any", "sum"]:
         yield from describe(name, getattr(hvdrl, name))
+    for name in sorted({*adapter.__all__} - {*hvdrl.__all__}):
+        yield from describe(f"adapter.{name}", getattr(adapter, name))
     for name, default in vars(Options()).items():
         yield f"{PREFIX}{name.upper()} = {default!r}"
     for name, command in commands.commands.items():

@@ -8,7 +8,9 @@ from hvdrl.adapter import Adapter, Patches
 
 
 class D3rlpyAdapter(Adapter):
-    requires = "d3rlpy>=2.8,<2.9"
+    """The entry point for d3rlpy."""
+
+    requires = "d3rlpy>=2.6,<2.9"
 
     def modules(self, agent: Any) -> list[torch.nn.Module]:
         impl = getattr(agent, "impl", None)

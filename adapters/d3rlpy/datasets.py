@@ -86,6 +86,7 @@ def prepare(session: Session, algo: Algo, dataset: Any, batch_size: int, edits: 
 
 
 def contents(dataset: Any) -> list[tuple[Any, ...]]:
+    """The arrays that tell one dataset from another."""
     return [(e.observations, e.actions, e.rewards, bool(e.terminated)) for e in dataset.episodes]
 
 

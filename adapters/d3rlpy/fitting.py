@@ -18,11 +18,12 @@ Epochs = Generator[tuple[int, dict[str, float]], None, None]
 
 
 def install(patches: Patches, logs: Logs) -> None:
+    """Wrap the offline loops, and count the samples of each update."""
     patches.wrap(QLearningAlgoBase, "fitter", partial(_fitter, patches, logs))
     patches.wrap(TransformerAlgoBase, "fit", partial(_fit_transformer, logs))
     for base in (QLearningAlgoBase, TransformerAlgoBase):
         patches.wrap(base, "update", _count_samples)
-    if Session.current().distributed:
+    if hvdrl.size() > 1:
         speedups.install(patches)
         patches.wrap(DiscreteDecisionTransformerImpl, "inner_update", _agree_on_tokens)
 
@@ -68,7 +69,7 @@ def _bind(
     call = inspect.signature(original).bind(algo, *a, **k)
     call.apply_defaults()
     given = call.arguments
-    require_supported(algo)
+    require_supported(algo, given)
     if given["n_steps"] < given["n_steps_per_epoch"] and session.rank == 0:
         warn(
             f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "

@@ -1,6 +1,6 @@
 """What holds for every d3rlpy algorithm: its device, how it is built, and its files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import d3rlpy.base
@@ -14,8 +14,9 @@ Algo: TypeAlias = LearnableBase[Any, Any]
 
 
 def install(patches: Patches) -> None:
+    """Give each algorithm the rank's device, and leave one copy of each file that it saves."""
     patches.wrap(LearnableBase, "__init__", _construct)
-    if not Session.current().distributed:
+    if hvdrl.size() == 1:
         return
     patches.wrap(LearnableBase, "create_impl", _create_impl)
     patches.wrap(LearnableBase, "save", _save)
@@ -26,8 +27,9 @@ def install(patches: Patches) -> None:
     patches.wrap_everywhere(d3rlpy.base, "load_learnable", _load_learnable)
 
 
-def require_supported(algo: Algo) -> None:
-    if algo._enable_ddp:
+def require_supported(algo: Algo, given: Mapping[str, Any] = {}) -> None:
+    """`given` are the arguments of `fit`, where d3rlpy 2.6 has `enable_ddp`."""
+    if getattr(algo, "_enable_ddp", False) or given.get("enable_ddp"):
         raise hvdrl.UnsupportedError(
             "enable_ddp=True cannot be used in an hvdrl job, which averages the gradients itself. "
             "Remove that argument, and the call to d3rlpy.distributed.init_process_group()."

@@ -18,6 +18,7 @@ _DEFAULT_CAPACITY = 1_000_000  # d3rlpy's.
 
 
 def install(patches: Patches, logs: Logs) -> None:
+    """Wrap the online loop."""
     patches.wrap(QLearningAlgoBase, "fit_online", partial(_fit_online, logs))
 
 
@@ -27,7 +28,7 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     call.apply_defaults()
     given = call.arguments
     require_supported(algo)
-    scalers.require_same(Session.current().group, algo)
+    scalers.require_same(session.group, algo)
     buffer = given["buffer"]
     if buffer is None:
         buffer = create_fifo_replay_buffer(_DEFAULT_CAPACITY, env=given["env"])

@@ -8,16 +8,19 @@ from typing import Any
 
 import d3rlpy.algos.qlearning.base
 import d3rlpy.algos.transformer.base
+import d3rlpy.base
 from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
 from d3rlpy.dataset import Episode
 from d3rlpy.logging import D3RLPyLogger
-from d3rlpy.optimizers import OptimizerWrapper
+from torch.optim.lr_scheduler import LRScheduler
 
 from hvdrl.adapter import Attributes, Loop, Patches, Session
 from hvdrl.adapters.d3rlpy.learnable import Algo
 
 
 class Resumption:
+    """Where one of d3rlpy's loops stands, and whether it is still passing over steps that are done."""
+
     def __init__(self, loop: Loop, algo: Algo) -> None:
         self.loop = loop
         self.skipping = False
@@ -31,6 +34,7 @@ class Resumption:
 
     def patch(self) -> None:
         self.patches.wrap(D3RLPyLogger, "__init__", self._open_logger)
+        self.patches.wrap_everywhere(d3rlpy.base, "save_config", self._restore)
         muted: list[tuple[Any, str]] = [
             *((D3RLPyLogger, name) for name in ("add_metric", "commit", "save_model")),
             *((base, "update") for base in (QLearningAlgoBase, TransformerAlgoBase)),
@@ -40,15 +44,20 @@ class Resumption:
             self.patches.wrap(owner, name, self.unless_done)
 
     def _open_logger(self, original: Callable[..., None], logger: D3RLPyLogger, /, *a: Any, **k: Any) -> None:
-        """By now the networks are built. The log goes on in the folder of the first launch."""
-        call = inspect.signature(original).bind(logger, *a, **k)
-        if call.arguments["algo"] is not self._algo:
+        """The log goes on in the folder of the first launch."""
+        if self._name is not None:  # That of a training inside this one.
             return original(logger, *a, **k)
-        self._name = self.loop.peek("progress", {}).get("_name")
-        if self._name:
-            call.arguments.update(experiment_name=self._name, with_timestamp=False)
+        call = inspect.signature(original).bind(logger, *a, **k)
+        if name := self.loop.peek("progress", {}).get("_name"):
+            call.arguments.update(experiment_name=name, with_timestamp=False)
         original(*call.args, **call.kwargs)
         self._name = logger._experiment_name
+
+    def _restore(self, original: Callable[..., None], alg: Algo, logger: D3RLPyLogger) -> None:
+        """By the time d3rlpy saves its configuration, the networks are built."""
+        original(alg, logger)
+        if alg is not self._algo:
+            return
         things = {
             "progress": Attributes(self, {"_name": "_name", "results": "results"}),
             "log": logger._metrics_buffer,
@@ -133,10 +142,11 @@ def _parts(algo: Algo) -> dict[str, Any]:
     assert impl is not None
     parts: dict[str, Any] = {name: Attributes(algo, ["_grad_step"]), "impl": Attributes(impl, ["_tokens"])}
     for key, part in impl._checkpointer.modules.items():
-        if isinstance(part, OptimizerWrapper):
-            parts |= {f"{key}.scheduler": part._lr_scheduler} if part._lr_scheduler else {}
-        parts[key] = part.optim if isinstance(part, OptimizerWrapper) else part
-    return parts
+        if scheduler := getattr(part, "_lr_scheduler", None):
+            parts[f"{key}.scheduler"] = scheduler
+        parts[key] = getattr(part, "optim", part)
+    # d3rlpy 2.6 wraps no optimizer, and keeps its schedulers here.
+    return parts | {key: part for key, part in vars(impl).items() if isinstance(part, LRScheduler)}
 
 
 class _Dataset:

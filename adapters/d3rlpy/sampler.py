@@ -21,6 +21,7 @@ _PICKERS = (BasicTransitionPicker, MultiStepTransitionPicker, FrameStackTransiti
 
 
 def samples_as_stock(dataset: ReplayBuffer) -> bool:
+    """Whether the dataset uses d3rlpy's own sampling methods, and none of a subclass's."""
     names = ("sample_transition", "sample_transition_batch")
     return all(
         getattr(type(dataset), n) is getattr(ReplayBuffer, n) and n not in vars(dataset) for n in names
@@ -51,6 +52,8 @@ def _arrays(episode: Any) -> list[Any]:
 
 
 class Sampler:
+    """Gives the batches that d3rlpy would, from the same random numbers."""
+
     def __init__(self, shard: Shard, picker: Any, editable: bool = False) -> None:
         self._picker = picker
         self._episodes = episodes = shard.episodes

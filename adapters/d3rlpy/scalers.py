@@ -31,6 +31,8 @@ def fit(algo: Algo, dataset: Any) -> None:
 
 
 def pool(group: Group, algo: Algo, episodes: list[Any], dataset: Any) -> None:
+    """Fit each scaler on this rank's episodes, and then merge the ranks' statistics."""
+
     def fit_own(scaler: Any, own: list[Any]) -> int:
         if isinstance(algo, TransformerAlgoBase):
             scaler.fit_with_trajectory_slicer(own, dataset.trajectory_slicer)

@@ -19,6 +19,8 @@ class Span(NamedTuple):
 
 
 class Shard:
+    """The chosen episodes of `source`, and whatever is added to it later."""
+
     def __init__(self, source: Any, spans: list[Span], chosen: Sequence[int]) -> None:
         self._source = source
         own = set(chosen)

@@ -14,8 +14,10 @@ _CRITICS_APART = (CQLImpl, DDPGImpl, SACImpl, TD3Impl)  # A subclass may have a 
 
 
 def install(patches: Patches) -> None:
+    """Replace the target update, and spare the actor's update the critics' gradients."""
     patches.wrap_everywhere(d3rlpy.torch_utility, "soft_sync", _soft_sync)
-    patches.wrap(DDPGBaseImpl, "compute_actor_grad", _without_critic_gradients)
+    if hasattr(DDPGBaseImpl, "compute_actor_grad"):  # Since d3rlpy 2.7.
+        patches.wrap(DDPGBaseImpl, "compute_actor_grad", _without_critic_gradients)
 
 
 def _without_critic_gradients(original: Callable[..., Any], impl: DDPGBaseImpl, batch: Any) -> Any:

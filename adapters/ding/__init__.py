@@ -4,6 +4,8 @@ from hvdrl.adapter import Adapter, Patches
 
 
 class DingAdapter(Adapter):
+    """The entry point for DI-engine."""
+
     requires = "DI-engine>=0.5.3,<0.6"
 
     def install(self, patches: Patches) -> None:

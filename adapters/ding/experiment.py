@@ -11,13 +11,15 @@ from typing import Any
 import ding.config.config
 from ding.utils import DDPContext, LoggerFactory
 
+import hvdrl
 from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
+    """Agree on the folder's name, and keep the other ranks' logs out of it."""
     session = Session.current()
     patches.wrap_everywhere(ding.config.config, "compile_config", _compile_config)
-    if session.distributed:  # A script that is written for DDP needs no edit.
+    if hvdrl.size() > 1:  # A script that is written for DDP needs no edit.
         patches.wrap(DDPContext, "__enter__", lambda original, context: None)
         patches.wrap(DDPContext, "__exit__", lambda original, context, *error: None)
     if session.rank:

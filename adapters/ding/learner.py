@@ -15,6 +15,8 @@ from hvdrl.adapter import Patches, Schedule, Session
 
 
 class Learners:
+    """Saves each learner on the job's schedule, and keeps its last model in the run."""
+
     def __init__(self, patches: Patches) -> None:
         self._schedules: weakref.WeakKeyDictionary[Any, Schedule] = weakref.WeakKeyDictionary()
         patches.wrap(BaseLearner, "train", self._train)

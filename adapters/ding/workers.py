@@ -19,6 +19,7 @@ from hvdrl.adapter import Patches, Session, derive_seed
 
 
 def install(patches: Patches) -> None:
+    """Wrap the collectors, the evaluator, the buffers and the environments' seeds."""
     for collector in (SampleSerialCollector, EpisodeSerialCollector):
         patches.wrap(collector, "collect", collect)
     patches.wrap(InteractionSerialEvaluator, "eval", evaluate_on_main)
@@ -35,7 +36,7 @@ def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwarg
     data = original(collector, *args, **kwargs)
     own = collector._total_envstep_count - before
     session.count_env_steps(own)
-    counts = Session.current().group.gather("count the steps", own).values()
+    counts = session.group.gather("count the steps", own).values()
     share = session.env_steps(len(counts))  # 1 under timesteps="split".
     collector._total_envstep_count = before + math.ceil(sum(counts) / share)
     session.pool()
@@ -43,6 +44,7 @@ def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwarg
 
 
 def evaluate_on_main(original: Callable[..., Any], evaluator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Rank 0 evaluates, and all ranks get its verdict on whether to stop."""
     Session.current().check()  # It may save the best checkpoint.
     return hvdrl.main_only(original)(evaluator, *args, **kwargs)
 
@@ -61,7 +63,7 @@ def _sample(original: Callable[..., Any], buffer: Any, size: int, *args: Any, **
     session = Session.current()
     session.whole_batch(size, "DI-engine")
     batch = original(buffer, size, *args, **kwargs)
-    if Session.current().group.any("fill the buffers", batch is None):
+    if session.group.any("fill the buffers", batch is None):
         return None
     session.count_samples(size)
     return batch

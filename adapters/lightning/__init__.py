@@ -4,11 +4,14 @@ from functools import partial
 from importlib import import_module
 from typing import ClassVar
 
+import hvdrl
 from hvdrl.adapter import Adapter, Patches
 
 
 class LightningAdapter(Adapter):
-    requires = "lightning>=2.6,<2.7"
+    """The entry point for `lightning`."""
+
+    requires = "lightning>=2.4,<2.7"
     package: ClassVar[str] = "lightning.pytorch"
 
     def install(self, patches: Patches) -> None:
@@ -17,12 +20,14 @@ class LightningAdapter(Adapter):
         pl = import_module(self.package)
         logs.install(patches, pl)
         fitting.Fitting(patches, pl)
-        if self.session.distributed:
+        if hvdrl.size() > 1:
             strategy.install(patches, pl)
             data.install(patches, pl)
             patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches))
 
 
 class PytorchLightningAdapter(LightningAdapter):
-    requires = "pytorch-lightning>=2.6,<2.7"
+    """The entry point for `pytorch_lightning`, which has its own copy of every class."""
+
+    requires = "pytorch-lightning>=2.4,<2.7"
     package = "pytorch_lightning"

@@ -19,6 +19,8 @@ _FILE = "lightning.ckpt"
 
 
 class Fitting:
+    """Follows each call of `fit` from its start to its end."""
+
     def __init__(self, patches: Patches, pl: ModuleType) -> None:
         self._pl = pl
         self._loop = Loop()

@@ -9,6 +9,7 @@ from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches, pl: ModuleType) -> None:
+    """Forward the metrics, and join the run of an `MLFlowLogger` if there is one."""
     connector = pl.trainer.connectors.logger_connector.logger_connector._LoggerConnector
     patches.wrap(connector, "log_metrics", partial(_log_metrics, pl))
     patches.wrap(pl.strategies.Strategy, "setup_environment", partial(_share_run, pl))

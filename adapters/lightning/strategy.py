@@ -31,6 +31,7 @@ class HvdrlStrategy:
     is_distributed = True
     num_nodes = 1
     model: Any
+    lightning_module: Any
     parallel_devices: list[torch.device]
 
     @property
@@ -46,14 +47,14 @@ class HvdrlStrategy:
         Session.current().share(type(self.model).__name__, self.model)
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        trainer = self.model.trainer
+        trainer = self.lightning_module.trainer
         if isinstance(dataloader, DataLoader) and not trainer.predicting:
             Session.current().divide_loader(dataloader, "training" if trainer.training else "evaluation")
         return dataloader
 
     def on_validation_end(self) -> None:
         super().on_validation_end()  # type: ignore[misc]
-        agree_on_stopping(self.model.trainer)
+        agree_on_stopping(self.lightning_module.trainer)
 
     def barrier(self, name: str | None = None) -> None:
         hvdrl.barrier()
@@ -110,6 +111,7 @@ class _Environment:
 
 
 def install(patches: Patches, pl: ModuleType) -> None:
+    """Give every `Trainer` that is built from now on this strategy."""
     patches.replace(pl.utilities.rank_zero_only, "rank", hvdrl.rank())
     patches.wrap(pl.Trainer, "__init__", partial(_build_trainer, pl))
     # So that Lightning warns of an epoch's metric that lacks `sync_dist`, as it does under DDP.

@@ -6,6 +6,8 @@ from hvdrl.adapter import Adapter, Patches
 
 
 class RllibAdapter(Adapter):
+    """The entry point for Ray. RLlib's own patches wait until it is imported."""
+
     requires = "ray>=2.61,<2.62"
 
     def install(self, patches: Patches) -> None:

@@ -18,9 +18,10 @@ _WARM_UP = "num_steps_sampled_before_learning_starts"
 
 
 def install(patches: Patches) -> None:
+    """Patch the algorithm, its learner and its outputs."""
     patches.wrap(Algorithm, "setup", _set_up)
     outputs.install(patches)
-    if Session.current().distributed:
+    if hvdrl.size() > 1:
         learner.install(patches)
         patches.wrap(TrainIterCtx, "should_stop", _end_iteration_together)
         patches.wrap(DQN, "training_step", _warm_up_together)

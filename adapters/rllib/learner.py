@@ -10,6 +10,7 @@ from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
+    """Patch the learner, on several ranks."""
     patched: set[type] = set()
 
     def build(original: Callable[..., None], learner: Any) -> None:

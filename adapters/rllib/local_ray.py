@@ -15,6 +15,7 @@ from hvdrl.adapter import Patches
 
 
 def install(patches: Patches) -> None:
+    """Have `ray.init` start a Ray that stays on this host."""
     # As a cluster's node, Ray finds its address by way of a public DNS server.
     patches.set_variables({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"})
     patches.replace(ray_constants, "ENABLE_RAY_CLUSTER", False)

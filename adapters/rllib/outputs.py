@@ -11,6 +11,7 @@ from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
+import hvdrl
 from hvdrl.adapter import Patches, Session
 
 _LOGGED = ("env_runners", "learners", "evaluation")
@@ -18,9 +19,10 @@ _Path = tuple[Any, ...]
 
 
 def install(patches: Patches) -> None:
+    """Pool the results of `train`, and redirect the other ranks' files."""
     session = Session.current()
     patches.wrap(Algorithm, "train", _train)
-    if session.distributed:
+    if hvdrl.size() > 1:
         patches.wrap(Algorithm, "save_to_path", _save)
         patches.wrap(Algorithm, "restore_from_path", _load)
         patches.wrap(Algorithm, "from_checkpoint", _load)
@@ -32,7 +34,7 @@ def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
     session, result = Session.current(), original(algorithm)
     session.count_env_steps(int(result.get("env_runners", {}).get("num_env_steps_sampled", 0)))
     session.check()
-    ranks = Session.current().group.gather("average RLlib's results", dict(_numbers(result, ()))).values()
+    ranks = session.group.gather("average RLlib's results", dict(_numbers(result, ()))).values()
     logged = {}
     for path in dict.fromkeys(path for found in ranks for path in found):
         value = _pooled(str(path[-1]), [found[path] for found in ranks if path in found])

@@ -4,7 +4,9 @@ from hvdrl.adapter import Adapter, Patches
 
 
 class Sb3Adapter(Adapter):
-    requires = "stable-baselines3>=2.9,<2.10"
+    """The entry point for Stable-Baselines3."""
+
+    requires = "stable-baselines3>=2.7,<2.10"
 
     def install(self, patches: Patches) -> None:
         from hvdrl.adapters.sb3 import envs, learning, outputs

@@ -12,6 +12,7 @@ from hvdrl.adapter import Patches, Session
 
 
 def install(patches: Patches) -> None:
+    """Rank 0's environments stay as they are, so only the other ranks are patched."""
     if rank := Session.current().rank:
         patches.wrap(ResultsWriter, "__init__", partial(_own_file, rank))
         patches.wrap(SubprocVecEnv, "__init__", partial(_start_workers, rank))

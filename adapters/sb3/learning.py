@@ -22,6 +22,8 @@ _SETTINGS = (bool, int, float, str)
 
 
 class Learning:
+    """Prepares each call of `learn`, and puts a `Steering` in front of its callback."""
+
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._buffer_types: set[type] = set()

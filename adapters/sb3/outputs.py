@@ -11,16 +11,18 @@ from typing import Any
 from stable_baselines3.common import logger, save_util
 from stable_baselines3.common.vec_env import VecNormalize
 
+import hvdrl
 from hvdrl.adapter import Patches, Session, as_number
 
 
 def install(patches: Patches) -> None:
+    """Forward rank 0's log, silence the others', and leave one copy of each saved file."""
     session = Session.current()
     if session.rank:
         patches.wrap_everywhere(logger, "configure", _silent_logger)
     else:
         patches.wrap(logger.Logger, "dump", _dump)
-    if session.distributed:
+    if hvdrl.size() > 1:
         patches.wrap_everywhere(save_util, "save_to_zip_file", partial(_save, ".zip"))
         patches.wrap_everywhere(save_util, "save_to_pkl", partial(_save, ".pkl"))
         patches.wrap_everywhere(save_util, "load_from_zip_file", partial(_load, ".zip"))

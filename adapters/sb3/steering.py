@@ -14,6 +14,8 @@ _EVALUATION_RESULTS = ("best_mean_reward", "last_mean_reward", "evaluations_resu
 
 
 class Steering:
+    """The callback that the loop sees. It passes every call on to the script's own."""
+
     def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool, artifact: str) -> None:
         self._loop = loop
         self._first_step = model.num_timesteps
@@ -45,7 +47,7 @@ class Steering:
         self._in_rollout += 1
         self._unpooled += 1
         if self._may_stop and (not go_on or not self._on_policy or self._in_rollout == self._model.n_steps):
-            ranks = Session.current().group.gather(
+            ranks = self._session.group.gather(
                 "ask the callbacks whether to stop", (go_on, self._model.num_timesteps)
             )
             if not all(answer for answer, _ in ranks.values()):
@@ -67,7 +69,7 @@ class Steering:
         self._loop.finish(self._model.num_timesteps - self._first_step)
         for evaluation in (found for found in self.callbacks() if isinstance(found, EvalCallback)):
             own = {name: getattr(evaluation, name) for name in _EVALUATION_RESULTS}
-            vars(evaluation).update(Session.current().group.broadcast("share an evaluation", own))
+            vars(evaluation).update(self._session.group.broadcast("share an evaluation", own))
         self._callback.on_training_end()
         self._session.log_file(self._artifact, self._model.save)
         if normaliser := self._model.get_vec_normalize_env():

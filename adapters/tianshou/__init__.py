@@ -4,6 +4,8 @@ from hvdrl.adapter import Adapter, Patches
 
 
 class TianshouAdapter(Adapter):
+    """The entry point for Tianshou."""
+
     requires = "tianshou>=2.1,<2.2"
 
     def install(self, patches: Patches) -> None:

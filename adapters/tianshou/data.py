@@ -8,12 +8,14 @@ import numpy as np
 from tianshou.data import BaseCollector, ReplayBuffer, VectorReplayBuffer
 from tianshou.env import BaseVectorEnv
 
+import hvdrl
 from hvdrl.adapter import Patches, Session, fingerprint
 
 
 def install(patches: Patches) -> None:
+    """Set the ranks' buffers, environments and warm-up actions apart."""
     session = Session.current()
-    if session.distributed:
+    if hvdrl.size() > 1:
         patches.wrap(ReplayBuffer, "sample_indices", partial(_sample_apart, session))
         patches.wrap(VectorReplayBuffer, "sample_indices", partial(_sample_apart, session))
         patches.wrap(BaseVectorEnv, "seed", partial(_seed_workers, session))

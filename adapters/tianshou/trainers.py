@@ -19,6 +19,8 @@ _POOL_EVERY = 500  # Environment steps.
 
 
 class Trainers:
+    """Follows each trainer's run and each update."""
+
     def __init__(self, patches: Patches) -> None:
         self._on_policy_update = False
         self._runs = 0
@@ -29,7 +31,7 @@ class Trainers:
         patches.wrap(Trainer, "_should_stop_training_early", _stop_together)
         patches.wrap(OnlineTrainer, "_collect_training_data", _collect)
         patches.wrap(OfflineTrainer, "__init__", _shard)
-        if Session.current().distributed:
+        if hvdrl.size() > 1:
             patches.wrap(Batch, "split", self._split)
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

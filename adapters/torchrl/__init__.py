@@ -20,6 +20,8 @@ _PARTS = {
 
 
 class TorchRLAdapter(Adapter):
+    """The entry point for TorchRL. Each part is patched once the script imports it."""
+
     requires = "torchrl>=0.15,<0.16"
 
     def install(self, patches: Patches) -> None:

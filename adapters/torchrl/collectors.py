@@ -7,24 +7,27 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import hvdrl
 from hvdrl.adapter import Patches, Session
 from hvdrl.adapters.torchrl.statistics import VecNorms
 
 
 def install(patches: Patches, collectors: ModuleType) -> None:
+    """Divide the collectors' frames, count their episodes, and derive their seeds."""
     session, norms = Session.current(), VecNorms()
     session.on_pool(norms.merge)
     for kind in (collectors.Collector, collectors.MultiCollector):
         patches.wrap(kind, "__init__", _share_frames)
     patches.wrap(collectors.BaseCollector, "__iter__", partial(_iterate, patches, norms))
-    if session.distributed:
+    if hvdrl.size() > 1:
         for kind in (collectors.MultiSyncCollector, collectors.MultiAsyncCollector):
             patches.wrap(kind, "set_seed", partial(_derive_seed, session))
 
 
 def install_envs(patches: Patches, envs: ModuleType) -> None:
+    """Derive the seeds of environments, whose generators the core may not reach."""
     session = Session.current()
-    if session.distributed:
+    if hvdrl.size() > 1:
         for kind in (envs.EnvBase, envs.ParallelEnv):
             patches.wrap(kind, "set_seed", partial(_derive_seed, session))
         patches.wrap(envs.EnvBase, "reset", partial(_reset_apart, session, envs.ModelBasedEnvBase))

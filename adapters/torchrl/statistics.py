@@ -12,11 +12,13 @@ _STATE = {"VecNorm": ("_td",), "VecNormV2": ("_loc", "_var", "_count")}
 
 
 def install_value_norms(patches: Patches, module: ModuleType) -> None:
+    """Have each value norm learn from the targets of all ranks."""
     for kind in (module.PopArtValueNorm, module.RunningValueNorm, module.PercentileValueNorm):
         patches.wrap(kind, "update", _update_from_all)
 
 
 def install_kl_penalty(patches: Patches, module: ModuleType) -> None:
+    """Have PPO's KL penalty follow the mean KL of all ranks."""
     patches.wrap(module.KLPENPPOLoss, "forward", _adapt_to_mean_kl)
 
 

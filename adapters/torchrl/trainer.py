@@ -15,9 +15,10 @@ from hvdrl.adapters.torchrl.statistics import joined
 
 
 def install(patches: Patches, module: ModuleType) -> None:
+    """Patch the `Trainer`."""
     session = Session.current()
     patches.wrap(module.Trainer, "train", _train)
-    if session.distributed:
+    if hvdrl.size() > 1:
         patches.wrap(module.Trainer, "_process_optim_batch_hook", _next_batch)
         patches.wrap(module.RewardNormalizer, "update_reward_stats", _update_from_all)
     patches.wrap(module.Trainer, "_pre_steps_log_hook", _agree_on_frames)
@@ -27,6 +28,8 @@ def install(patches: Patches, module: ModuleType) -> None:
 
 
 def install_csv_logger(patches: Patches, module: ModuleType) -> None:
+    """Forward rank 0's scalars to MLflow, and give the other ranks a logger that writes nothing."""
+
     def log_scalar(
         original: Callable[..., None], logger: Any, name: str, value: Any, step: Any = None
     ) -> None:

@@ -57,7 +57,10 @@ class Session:
 
     @property
     def distributed(self) -> bool:
-        """Whether other ranks are running this code too. It is false in one process, and under `main_only`."""
+        """Whether other ranks are running this code too. It is false in one process, and under `main_only`.
+
+        To decide what to patch, ask `hvdrl.size()` instead: a library may first be imported under `main_only`.
+        """
         return self._job.state.distributed
 
     @property

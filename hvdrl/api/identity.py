@@ -4,10 +4,12 @@ from hvdrl.host.placement import placement
 
 
 def rank() -> int:
+    """This process's number in the launch, from 0."""
     return placement().rank
 
 
 def size() -> int:
+    """How many ranks the launch has."""
     return placement().size
 
 
@@ -17,4 +19,5 @@ def local_rank() -> int:
 
 
 def is_main() -> bool:
+    """Whether this is rank 0, which prints, logs and saves for the job."""
     return rank() == 0

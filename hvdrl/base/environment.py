@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 @contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Set these inside the block, and restore what was there afterwards."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

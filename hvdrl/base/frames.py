@@ -9,6 +9,7 @@ _PLUMBING = frozenset({"hvdrl", "torch", "contextlib", "copy", "functools", "run
 
 
 def package_of(frame: FrameType) -> str:
+    """The top-level package whose code the frame runs."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 

@@ -11,6 +11,7 @@ TESTED_TORCH = Requirement("torch>=2.6,<2.15")
 
 
 def installed(package: str) -> str | None:
+    """The package's version, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

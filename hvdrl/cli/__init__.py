@@ -20,6 +20,7 @@ def commands() -> None:
 
 
 def main() -> None:
+    """The `hvdrl` command."""
     try:
         result = commands(prog_name="hvdrl", standalone_mode=False)
     except click.ClickException as error:

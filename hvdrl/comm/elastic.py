@@ -39,6 +39,7 @@ _membership: _Membership | None = None
 
 
 def is_launch() -> bool:
+    """Whether Horovod's elastic driver started this process."""
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
@@ -76,6 +77,7 @@ def _ask_for_place() -> None:
 
 
 def hosts_changed() -> bool:
+    """Whether the driver has said that hosts have come or gone."""
     return _membership is not None and _membership.changed
 
 
@@ -86,6 +88,7 @@ def give_up(exit_code: int) -> None:
 
 
 def rejoin() -> NoReturn:
+    """Replace this process with a fresh one, which asks the driver for its new place."""
     assert _membership is not None
     _membership.leaving.acquire()  # Both of a rank's threads notice a lost peer.
     if _membership.failure_code:

@@ -16,6 +16,7 @@ from hvdrl.install.target import INSTALL, built_for_torch
 
 
 def import_horovod() -> ModuleType:
+    """Return `horovod.torch`, or raise with the command that builds it."""
     if (built_for := built_for_torch()) not in (None, torch.__version__):
         raise SetupError(
             f"Horovod was built for torch {built_for}, and this is {torch.__version__}. {INSTALL}"
@@ -40,6 +41,7 @@ def gpu_settings(spare_core: bool) -> dict[str, str]:
 
 
 def start_horovod(hvd: ModuleType, settings: Mapping[str, str] = {}) -> None:
+    """Start it with these variables, except where the user has set them."""
     # The watchdog reports waits and only `timeout` ends them, so Horovod's own limits are lifted.
     defaults = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(14 * 86400)}
     with environment.defaults({**defaults, **settings}):

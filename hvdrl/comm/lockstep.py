@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class Ask(enum.IntEnum):
+    """What a rank asks for in its header."""
+
     SUM = enum.auto()
     NOTES = enum.auto()
     GATHER = enum.auto()
@@ -39,6 +41,8 @@ _UNPROFILED = nullcontext()
 
 
 class Summed(NamedTuple):
+    """Whether any rank needed the sum, so that it was done, and the ranks' notes."""
+
     done: bool
     notes: Rows
     """What each active rank wrote in the header's three free words."""
@@ -46,6 +50,7 @@ class Summed(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def digest(text: str) -> int:
+    """A number that stands for the text in a header."""
     return zlib.crc32(text.encode(errors="replace"))
 
 

@@ -30,6 +30,7 @@ graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def has_nccl() -> bool:
+    """Whether torch has an NCCL of its own."""
     return bool(dist.is_nccl_available())
 
 

@@ -19,6 +19,8 @@ class Means(NamedTuple):
 
 
 class Route(NamedTuple):
+    """The transport for each type of device, with its name and its reason for the start summary."""
+
     cpu: Literal["mpi4py", "horovod", "torch"]
     gpu: Literal["host", "horovod", "torch"]
     """With "host", a GPU's gradients are copied to the host and go the way of the CPU's."""

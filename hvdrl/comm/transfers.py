@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Stall(NamedTuple):
+    """A transfer that has not ended, and for how long."""
+
     number: int
     what: str
     seconds: float
@@ -13,6 +15,8 @@ class Stall(NamedTuple):
 
 
 class Transfers:
+    """Counts this rank's transfers, and remembers the latest on the host and the latest on the GPU."""
+
     def __init__(self) -> None:
         self._count = 0
         self._open: tuple[int, str] | None = None

@@ -1,4 +1,4 @@
-"""The two ways to move bytes: mpi4py and Horovod. Every rank must make the same calls in the same order."""
+"""Moves bytes through mpi4py or Horovod. Every rank must make the same calls in the same order."""
 
 import os
 import pickle
@@ -21,11 +21,15 @@ _CHUNK = 1 << 30  # MPI counts are 32-bit.
 
 
 class SumTransport(Protocol):
+    """Whatever can add a tensor over the ranks."""
+
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
         """Prepare an in-place sum. One that is never finished must not block later calls."""
 
 
 class Transport(SumTransport, Protocol):
+    """One that can carry headers and bytes too."""
+
     def start_rows(self, row: list[int]) -> Poll:
         """Start to exchange one row per rank. The poll gives None until all rows are in."""
 
@@ -63,6 +67,8 @@ def _split(joined: np.ndarray, sizes: list[int]) -> list[bytes]:
 
 
 class MpiTransport:
+    """Through mpi4py, on a communicator of its own."""
+
     def __init__(self, mpi: ModuleType) -> None:
         self._mpi = mpi
         self._comm = mpi.COMM_WORLD.Dup()
@@ -141,12 +147,12 @@ class HorovodTransport:
 class Advising:
     """Adds what the user can do to the errors of NCCL, which name no fix."""
 
-    def __init__(self, summer: SumTransport, advice: str) -> None:
-        self._summer = summer
+    def __init__(self, transport: SumTransport, advice: str) -> None:
+        self._transport = transport
         self._advice = advice
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
-        plain = self._summer.start_sum(tensor, name)
+        plain = self._transport.start_sum(tensor, name)
 
         def finish() -> None:
             try:

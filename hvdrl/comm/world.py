@@ -36,6 +36,8 @@ _ABORT_SECONDS = 3  # MPI's abort hangs when the launcher is cut off.
 
 
 class World:
+    """Starts Horovod and MPI, chooses the route, and owns the lockstep and the watchdog."""
+
     def __init__(self, place: Placement, options: Options) -> None:
         self.place = place
         self.before_exit: list[Callable[[], None]] = []
@@ -44,7 +46,7 @@ class World:
         self._hvd = elastic.guarded(library.import_horovod())
         self._mpi = library.import_mpi(place) if place.launcher == "mpi" else None
         started_by_script = self._hvd.is_initialized()
-        # Horovod's cycle depends on the hardware. Under Gloo it has to start before they can be shared.
+        # Horovod's cycle depends on the ranks' cores. Under Gloo it has to start before they can be compared.
         self.hardware: list[devices.Hardware] = []
         if not self._mpi:
             self._start_horovod()
@@ -79,14 +81,14 @@ class World:
         horovod, advice = HorovodTransport(self._hvd, "gradients"), routes.nccl_advice(self.hardware)
         self._on_cpu: dict[str, SumTransport] = {"mpi4py": control, "horovod": horovod, "torch": self._groups}
         self._on_gpu: dict[str, SumTransport] = {
-            "host": ThroughHost(self._summer),
+            "host": ThroughHost(self._transport_for),
             "horovod": Advising(horovod, advice),
             "torch": Advising(self._groups, advice),
         }
         self.watchdog = Watchdog(place, self._channel("watchdog"))
         self.watchdog.advice = advice if self._gpu else ""
         self.lockstep = Lockstep(place, control, self.watchdog)
-        self.lockstep.route, self.lockstep.no_capture = self._summer, self.route.no_capture
+        self.lockstep.route, self.lockstep.no_capture = self._transport_for, self.route.no_capture
 
     def configure(self, options: Options) -> None:
         devices.check_hardware(self.hardware, options.share_gpus)
@@ -112,7 +114,7 @@ class World:
     def _choose(self, options: Options) -> routes.Route:
         return routes.choose(options.transport, options.compression != "none", self._means)
 
-    def _summer(self, tensor: torch.Tensor, captured: bool = False) -> SumTransport:
+    def _transport_for(self, tensor: torch.Tensor, captured: bool = False) -> SumTransport:
         if not tensor.is_cpu:
             return self._on_gpu["torch" if captured else self.route.gpu]
         if captured:

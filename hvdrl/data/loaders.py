@@ -50,6 +50,7 @@ def deal_batches(batches: list[Any], ranks: int) -> list[list[Any]]:
 
 
 def count_steps(samples: int, size: int, drop_last: bool) -> int:
+    """How many batches of that size the samples make."""
     return samples // size if drop_last else -(-samples // size)
 
 

@@ -28,6 +28,7 @@ def partition(weights: Sequence[float], parts: int) -> list[list[int]]:
 
 
 def require_enough(count: int, ranks: int, noun: str, otherwise: str) -> None:
+    """Raise if some rank would get none of the items. `otherwise` is a second way out."""
     if count < ranks:
         raise ValueError(
             f"{call_site()}: {count} {noun} are too few to give each of {ranks} ranks its own. "
@@ -36,6 +37,7 @@ def require_enough(count: int, ranks: int, noun: str, otherwise: str) -> None:
 
 
 def shard(group: Group, items: Iterable[Any], weight: Weight = None) -> Any:
+    """This rank's part of the items, in a container of their kind."""
     whole: Any = items if hasattr(items, "__len__") and hasattr(items, "__getitem__") else list(items)
     if isinstance(whole, dict):
         whole = list(whole)
@@ -46,6 +48,7 @@ def shard(group: Group, items: Iterable[Any], weight: Weight = None) -> Any:
 
 
 def own_indices(group: Group, whole: Any, weight: Weight) -> list[int]:
+    """A collective. This rank's indices, once the ranks are known to hold the same items."""
     weights = _weights(whole, weight)
     if group.size == 1:
         return list(range(len(whole)))

@@ -68,15 +68,18 @@ def instances(kinds: Iterable[type]) -> list[Any]:
 
 
 def with_subclasses(kind: type) -> list[type]:
+    """The class and all that derive from it, however deep."""
     children: list[type] = kind.__subclasses__()
     return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
 def state(stream: Stream) -> Any:
+    """The stream's state, for `set_state`."""
     return stream.getstate() if isinstance(stream, random.Random) else stream.state
 
 
 def set_state(stream: Stream, value: Any) -> None:
+    """Put the stream back to what `state` gave."""
     if isinstance(stream, random.Random):
         stream.setstate(value)
     else:
@@ -97,6 +100,7 @@ def fork(stream: Stream, rank: int) -> None:
 
 
 def fork_torch(rank: int) -> None:
+    """Fork torch's streams, on the CPU and on this rank's GPU."""
     generators = [torch.default_generator]
     if torch.cuda.is_available():
         generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -105,10 +109,12 @@ def fork_torch(rank: int) -> None:
 
 
 def fork_generator(generator: torch.Generator, rank: int) -> None:
+    """Do what `fork` does, for a generator of torch's."""
     generator.manual_seed(derive(generator.get_state().numpy().tobytes(), rank))
 
 
 def fork_globals(rank: int) -> None:
+    """Fork the global streams of Python, NumPy and torch."""
     for stream in _global_streams():
         fork(stream, rank)
     fork_torch(rank)

@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple
 from packaging.requirements import Requirement
 
 from hvdrl.base.versions import fits, installed
+from hvdrl.host.children import python_command
 from hvdrl.install import target
-from hvdrl.launch.supervisor import python_command
 from hvdrl.options import PREFIX, Options
 from hvdrl.report import tracking_store
 from hvdrl.report.credentials import without_credentials
@@ -29,6 +29,8 @@ _REBUILD = "hvdrl install-horovod --force"
 
 
 class Finding(NamedTuple):
+    """One line of the report, with its fix if there is a problem."""
+
     check: str
     status: Literal["ok", "warning", "failed"]
     detail: str
@@ -40,6 +42,7 @@ class _NoAnswerError(Exception):
 
 
 def findings() -> Iterator[Finding]:
+    """Run each check in turn."""
     for found in _all():
         yield found._replace(detail=without_credentials(found.detail), fix=without_credentials(found.fix))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 
 def torch() -> dict[str, Any]:
+    """What torch knows of its build and the GPUs."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -14,6 +15,7 @@ def torch() -> dict[str, Any]:
 
 
 def horovod() -> list[str]:
+    """The back ends that Horovod was built with."""
     from hvdrl.comm.library import import_horovod
 
     hvd = import_horovod()
@@ -21,6 +23,7 @@ def horovod() -> list[str]:
 
 
 def mpi4py() -> str:
+    """The MPI that mpi4py loads."""
     from hvdrl.comm.library import mpi_library
 
     return mpi_library()
@@ -36,6 +39,7 @@ def adapters() -> list[str]:
 
 
 def store() -> bool:
+    """Raises unless the tracking store answers."""
     from hvdrl.report.tracking_store import open_store
 
     open_store(os.environ["MLFLOW_TRACKING_URI"])
@@ -58,6 +62,7 @@ def step() -> dict[str, Any]:
 
 
 def main() -> None:
+    """Run the probe that the command line names, and print its answer as JSON."""
     print(f"\n{json.dumps(globals()[sys.argv[1]]())}")
 
 

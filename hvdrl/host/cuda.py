@@ -38,6 +38,7 @@ def prepare_thread(device: torch.device) -> None:
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Whether this thread's work on the device is going into a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

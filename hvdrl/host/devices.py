@@ -60,6 +60,7 @@ def pin_when_cuda_starts() -> None:
 
 
 def require_own_gpu(used: Iterable[torch.device]) -> None:
+    """Raise if any of these is another rank's GPU."""
     if elsewhere := {str(found) for found in used if found.type == "cuda"} - {device()}:
         raise UnsupportedError(
             f"{call_site()}: this rank's GPU is {device()}, but the optimizer has parameters on {min(elsewhere)}. "
@@ -84,6 +85,7 @@ def _cuda_started() -> bool:
 
 
 def own_hardware() -> Hardware:
+    """Describe this rank, for the others."""
     gpu = str(torch.cuda.get_device_properties(device()).uuid) if device() != "cpu:0" else None
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
@@ -95,6 +97,7 @@ def own_hardware() -> Hardware:
 
 
 def check_hardware(hardware: list[Hardware], share_gpus: bool) -> None:
+    """Raise if a rank would fall back to the CPU, or share a GPU without leave."""
     users = defaultdict(list)
     for rank, entry in enumerate(hardware):
         if entry.gpu:

@@ -15,6 +15,7 @@ ABORTED = signal.SIGUSR2
 
 
 def now(code: int) -> NoReturn:
+    """Exit without running any exit handler."""
     flush_output()
     os._exit(code)
 
@@ -33,10 +34,12 @@ def tell_supervisor() -> None:
 
 
 def identify(process: psutil.Process) -> str:
+    """A name for the process that no other has, even after its number is used again."""
     return f"{process.pid}-{process.create_time() - psutil.boot_time():.2f}"
 
 
 def flush_output() -> None:
+    """Flush the standard streams, whichever of them still work."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]

@@ -9,6 +9,8 @@ from hvdrl.errors import SetupError
 
 @dataclass(frozen=True)
 class Placement:
+    """The launcher, and this process's rank among all and on its host."""
+
     launcher: str = "none"
     rank: int = 0
     size: int = 1
@@ -29,6 +31,7 @@ _LAUNCHERS = [
 
 
 def placement(environment: Mapping[str, str] = os.environ) -> Placement:
+    """Read it from the launcher's variables. Without any, this is the only process."""
     for launcher, names in _LAUNCHERS:
         rank, size, local_rank, local_size = map(environment.get, names.split())
         if rank and size:

@@ -9,6 +9,7 @@ from hvdrl.install import toolkit
 
 
 def build_variables(cuda_version: str, scratch: Path) -> dict[str, str]:
+    """Point the build at the toolkit and at torch's NCCL. Links are made in `scratch`."""
     home, problem = toolkit.choose(cuda_version)
     if home is None:
         raise SetupError(problem)

@@ -32,6 +32,7 @@ def fetch(folder: Path, pip: Callable[..., None]) -> Path:
 
 
 def unpack(sdist: Path, folder: Path) -> Path:
+    """Check the file's hash, unpack it, and return the source's folder."""
     found = hashlib.sha256(sdist.read_bytes()).hexdigest()
     if found != SHA256:
         raise SetupError(

@@ -27,6 +27,8 @@ CONDA_PACKAGES = "conda install -c conda-forge cxx-compiler make openmpi"
 
 @dataclass(frozen=True)
 class Target:
+    """The environment that a wheel is built for."""
+
     torch: str
     cuda: str | None
     python: str
@@ -74,6 +76,7 @@ def mpi_version() -> str | None:
 
 
 def require_horovod() -> None:
+    """Raise, with the command that installs it, if Horovod is missing."""
     if find_spec("horovod") is None:
         raise SetupError(f"Horovod is not installed. {INSTALL}")
 
@@ -87,4 +90,5 @@ def built_for_torch() -> str | None:
 
 
 def built_with_mpi() -> bool:
+    """Read from the wheel's version, without importing Horovod."""
     return NO_MPI not in (versions.installed("horovod") or "")

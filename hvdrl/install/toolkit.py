@@ -15,6 +15,8 @@ USUAL_FOLDER = Path("/usr/local")
 
 
 class Choice(NamedTuple):
+    """The toolkit's folder, or the reason why there is none."""
+
     home: Path | None
     problem: str = ""
     """Why there is none, and what to do about it."""

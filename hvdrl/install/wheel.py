@@ -26,6 +26,7 @@ BUILD_VARIABLES = {
 
 
 def default_cache() -> Path:
+    """The folder that keeps built wheels and their logs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdrl"
 
 

@@ -41,6 +41,7 @@ class _Nowhere(io.TextIOBase):
 
 
 def silence(patches: Patches, rank: int) -> None:
+    """Drop this rank's output and progress bars, and put its number before its errors."""
     patches.replace(sys, "stdout", _Stream(sys.stdout, patches, None))
     patches.replace(sys, "stderr", _Stream(sys.stderr, patches, f"[rank {rank}] "))
     patches.wrap(logging.Logger, "callHandlers", _log_problems_only)

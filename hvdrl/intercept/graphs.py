@@ -30,6 +30,8 @@ _followers: list[Patches] = []
 
 
 class Graphs:
+    """Tells the reducer when a capture begins and ends, and the engine when a graph with sums is replayed."""
+
     def __init__(self, patches: Patches, reducer: Reducer, replaying: Replaying) -> None:
         """`replaying` surrounds each replay of a graph that holds sums."""
         self._reducer = reducer

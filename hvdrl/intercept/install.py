@@ -54,11 +54,13 @@ def one_process(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
 
 def steps(patches: Patches, engine: Engine) -> None:
     """Every step uses the mean of the ranks' gradients, and starts from the same model."""
-    if engine.discovery:
-        modules.install(patches, engine.discovery)
     clipping.install(patches, engine.clipping)
     graphs.Graphs(patches, engine.reducer, engine.replaying)
     optimizers.install(patches, engine)
+    if (
+        engine.discovery
+    ):  # Last: those above import torch's compiler, which keeps the `Module.__init__` that it finds.
+        modules.install(patches, engine.discovery)
 
 
 def rank(patches: Patches, hardware: list[Hardware], number: int, own_seeds: Seeds) -> None:

@@ -13,6 +13,8 @@ from hvdrl.report.run import Destination, SpooledRun
 
 
 def share_run(patches: Patches, run: SpooledRun) -> None:
+    """Have the job record into the run that the script opens, on the server that the script chose."""
+
     def destination() -> Destination:
         mlflow = sys.modules["mlflow"]
         found = Destination.from_environment()

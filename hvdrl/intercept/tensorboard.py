@@ -11,6 +11,8 @@ _MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
 def forward_scalars(patches: Patches, run: Run) -> None:
+    """Record each scalar in the run as well."""
+
     def add_scalar(
         original: Callable[..., None],
         writer: Any,
@@ -44,6 +46,8 @@ def forward_scalars(patches: Patches, run: Run) -> None:
 
 
 def silence(patches: Patches) -> None:
+    """Have every writer accept its calls and write no file."""
+
     def install(module: ModuleType) -> None:
         patches.wrap(module.SummaryWriter, "_get_file_writer", lambda original, writer: _NoFile())
         for name in vars(module.SummaryWriter).copy():

@@ -11,6 +11,7 @@ _ECHO = 0.5  # How long a rank above 0 waits to learn whether a lower rank print
 
 
 def fail(world: World | None, run: Run, error: BaseException) -> None:
+    """Show the error once, end the MLflow run, and end the other ranks."""
     if world:
         _fail_together(world, run, error)
         return

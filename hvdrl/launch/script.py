@@ -15,6 +15,8 @@ from hvdrl.errors import Failure, Preempted, RankFailedError
 
 
 class Script(NamedTuple):
+    """What `hvdrl run` passes to each rank."""
+
     target: str
     is_module: bool
     arguments: list[str]
@@ -31,6 +33,7 @@ class Script(NamedTuple):
 
 
 def run(script: Script) -> None:
+    """Run the script in this process."""
     from hvdrl.job import open_jobs
 
     sys.argv = [script.target, *script.arguments]

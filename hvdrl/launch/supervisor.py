@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from hvdrl.host import exits
-from hvdrl.host.children import adopt_orphans
+from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
 from hvdrl.launch.script import Script
 from hvdrl.report.run import WRITER
@@ -19,11 +19,6 @@ from hvdrl.report.run import WRITER
 _WRITER_SECONDS = 12
 _LAUNCHER_SECONDS = 8  # For the launcher to end once it should. After a cut link mpirun never does.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-
-
-def python_command(module: str) -> list[str]:
-    """Calls a module's `main`, without the working directory on `sys.path`."""
-    return [sys.executable, "-c", f"import sys; del sys.path[0]; from {module} import main; sys.exit(main())"]
 
 
 def supervise(script: Script, launcher_arguments: list[str], grace: float, max_restarts: int) -> int:

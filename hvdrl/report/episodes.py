@@ -15,6 +15,8 @@ class _Tally(NamedTuple):
 
 
 class Episodes:
+    """Collects this rank's counts between two reports."""
+
     def __init__(self, group: Group, run: Run) -> None:
         self.steps = 0
         """This rank's environment steps since the last report. Adapters add to it."""

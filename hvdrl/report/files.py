@@ -23,6 +23,8 @@ class _Save(NamedTuple):
 
 
 class Files:
+    """Knows where this rank has really put each file that the script saved."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._saves: dict[str, _Save] = {}

@@ -26,6 +26,7 @@ class Keys:
 
 
 def flatten(values: Mapping[Any, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dictionaries, with their keys joined into one name."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, separator, f"{prefix}{name}{separator}")

@@ -14,6 +14,7 @@ from hvdrl.options import Options
 
 
 def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[str, str]:
+    """The first lines of the start summary, by topic."""
     if world is None:
         return {"ranks": "1 (plain PyTorch)"}
     hardware, hosts = world.hardware, _hosts(world)
@@ -29,6 +30,7 @@ def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[
 
 
 def params(world: World | None, options: Options) -> dict[str, Any]:
+    """The options and the launch, under the name `hvdrl`."""
     shape: dict[str, Any] = {"size": len(world.hardware) if world else 1, "command": shlex.join(sys.argv)}
     if world:
         shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.route.name}

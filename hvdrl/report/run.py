@@ -26,6 +26,8 @@ _LONGEST_WAIT = 45
 
 
 class Destination(NamedTuple):
+    """The tracking store, and the run or experiment in it."""
+
     uri: str
     run_id: str | None
     experiment_id: str | None

@@ -11,6 +11,8 @@ from hvdrl.report.run import Run
 
 
 class Totals(NamedTuple):
+    """One rank's clocks and its count of samples."""
+
     clock: float
     samples: int
     waiting: float
@@ -19,6 +21,8 @@ class Totals(NamedTuple):
 
 
 class Speed:
+    """Reports what has changed in the ranks' totals since the last time."""
+
     def __init__(self, group: Group, run: Run) -> None:
         self._group = group
         self._run = run

@@ -17,6 +17,8 @@ _LAUNCH = "launch-"
 
 @dataclass(frozen=True)
 class Spool:
+    """The folder in which the job leaves its records for the writer."""
+
     folder: Path
 
     @classmethod
@@ -71,6 +73,7 @@ class Spool:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write the file so that a reader sees either the old text or all of the new."""
     part = path.with_suffix(".part")
     part.write_text(text, encoding="utf-8", errors="replace")
     os.replace(part, path)

@@ -6,6 +6,8 @@ from hvdrl.base.messages import log
 
 
 class Summary:
+    """Collects lines until the first step, and prints them together."""
+
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._lines: dict[tuple[str, str], None] = {}

@@ -8,10 +8,12 @@ NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def default_uri() -> str:
+    """The store that the environment names, or else the one in the working directory."""
     return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
 
 
 def sqlite_file(uri: str) -> Path | None:
+    """The database's path, or None for any other kind of store."""
     return (
         Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
         if uri.startswith("sqlite:///")

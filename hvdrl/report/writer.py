@@ -30,6 +30,8 @@ _JOB_TAG = "hvdrl.job"
 
 @dataclass
 class Progress:
+    """How much of the spool has reached the store."""
+
     uri: str = ""
     run_id: str = ""
     ours: bool = False
@@ -43,6 +45,8 @@ class Progress:
 
 
 class Writer:
+    """Sends a spool's records to MLflow."""
+
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         saved = json.loads(spool.progress.read_text()) if spool.progress.exists() else {}

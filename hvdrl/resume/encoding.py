@@ -12,12 +12,14 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, 
 
 
 def dumps(value: Any) -> bytes:
+    """Raises `TypeError`, with the value's place, for what a checkpoint cannot hold."""
     buffer = io.BytesIO()
     torch.save(_encode(value, ""), buffer)
     return buffer.getvalue()
 
 
 def loads(data: bytes) -> Any:
+    """The value that `dumps` was given, with its tensors on the CPU."""
     return _decode(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
 
 

@@ -31,6 +31,8 @@ class Entry(NamedTuple):
 
 
 class Folder:
+    """The checkpoint folder on this rank's file system."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: IO[bytes] | None = None

@@ -14,10 +14,13 @@ class Schedule:
         self.saved(step)
 
     def saved(self, step: int) -> None:
+        """Count from this step, and from now."""
         self._step, self._time = step, monotonic()
 
     def due_by_steps(self, step: int) -> bool:
+        """Whether a multiple of the interval has been reached since the last save."""
         return self._steps is not None and step // self._steps > self._step // self._steps
 
     def due_by_time(self) -> bool:
+        """Whether the interval has passed on this rank's clock."""
         return self._seconds is not None and monotonic() - self._time >= self._seconds

@@ -9,6 +9,8 @@ _NUMBERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Signals:
+    """Catches the signals that end a job, and holds the latest in `received`."""
+
     def __init__(self) -> None:
         self.received = 0
         self._pid = os.getpid()

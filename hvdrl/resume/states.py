@@ -99,6 +99,7 @@ def layout(things: Mapping[str, Any]) -> dict[str, str]:
 
 
 def read(thing: Any) -> Any:
+    """The thing's state, as plain data and tensors."""
     if hasattr(thing, "state_dict"):
         return thing.state_dict()
     if normalisers.is_normaliser(thing):
@@ -112,6 +113,7 @@ def read(thing: Any) -> Any:
 
 
 def write(thing: Any, state: Any) -> None:
+    """Give the thing the state that `read` gave, without replacing the object."""
     if isinstance(thing, Module):
         state = OrderedDict(state)
         state._metadata = getattr(thing.state_dict(), "_metadata", None)

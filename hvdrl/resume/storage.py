@@ -22,6 +22,8 @@ _LOCK_SECONDS = 5  # The ranks of a job that was just killed may still be going.
 
 
 class Loaded(NamedTuple):
+    """One checkpoint's files, as this rank needs them."""
+
     path: str
     files: dict[str, bytes]
     own: bytes

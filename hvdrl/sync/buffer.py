@@ -12,6 +12,8 @@ _ALIGNMENT = 8  # Elements. Vectorised GPU kernels want aligned gradients.
 
 
 class Buffer:
+    """`flat` holds the values, and `views` has a tensor in each parameter's shape."""
+
     def __init__(self, params: Sequence[Tensor], compress: bool) -> None:
         sizes = [-(-param.numel() // _ALIGNMENT) * _ALIGNMENT for param in params]
         with torch.inference_mode(False), cuda.outside_capture(params[0].device):

@@ -89,12 +89,14 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
+    """Those of all its groups, in order."""
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def compare(
     group: Group, what: str, things: Mapping[str, Any], names: Mapping[int, str], everyone: bool = False
 ) -> Difference:
+    """A collective. Find the things whose checksums or shapes differ between ranks."""
     own = {key: Print(names.get(id(thing), key), *_measure(thing)) for key, thing in things.items()}
     difference = Difference(group.gather(what, own, everyone))
     for key in dict.fromkeys(key for prints in difference.prints.values() for key in prints):

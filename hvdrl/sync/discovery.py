@@ -13,6 +13,8 @@ from hvdrl.comm.group import Group
 
 
 class Discovery:
+    """Holds new modules weakly until the ranks next compare what they have made."""
+
     def __init__(self, is_local: Callable[[Module], bool]) -> None:
         self._is_local = is_local
         self._made: list[tuple[str, weakref.ref[Module]]] = []

@@ -16,6 +16,8 @@ _NEVER = torch.iinfo(torch.int64).max
 
 
 class Origin(NamedTuple):
+    """Where a gradient first stopped being finite."""
+
     step: int
     rank: int
     tensor: str
@@ -28,6 +30,7 @@ def may_be_broken(flat: Tensor) -> bool:
 
 
 def first_broken(grads: Sequence[Tensor | None]) -> int | None:
+    """The position of the first gradient that holds NaN or infinity."""
     for index, grad in enumerate(grads):
         if grad is not None and not torch.isfinite(grad.to_dense()).all():
             return index

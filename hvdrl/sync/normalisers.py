@@ -12,11 +12,14 @@ _FIELDS = ("count", "mean", "var")
 
 
 class Moments(NamedTuple):
+    """The count, mean and variance of some samples."""
+
     samples: np.ndarray
     mean: np.ndarray
     var: np.ndarray
 
     def equals(self, other: "Moments") -> bool:
+        """Whether all three fields are equal, counting NaN as equal to itself."""
         return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(self, other, strict=True))
 
 
@@ -34,6 +37,7 @@ def is_normaliser(thing: object) -> bool:
 
 
 def read(normaliser: object) -> Moments:
+    """Its three fields, as float64 arrays."""
     values = (getattr(normaliser, name) for name in _FIELDS)
     plain = (
         value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value

@@ -44,6 +44,8 @@ class Notes(NamedTuple):
 
 
 class Reducer:
+    """Owns the flat buffers, and runs each sum."""
+
     def __init__(self, lockstep: Lockstep, state: JobState, name: Callable[[Tensor | None], str]) -> None:
         self._state = state
         self.expect_distinct = True

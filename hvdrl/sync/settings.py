@@ -27,6 +27,7 @@ def read(optimizer: Optimizer) -> Settings:
 
 
 def write(optimizer: Optimizer, settings: Settings) -> None:
+    """Give the optimizer the settings that `read` gave on another rank."""
     for group, own, wanted in zip(optimizer.param_groups, read(optimizer), settings, strict=True):
         for name, value in wanted.items():
             if value is ... or own.get(name, ...) == value:
@@ -38,6 +39,7 @@ def write(optimizer: Optimizer, settings: Settings) -> None:
 
 
 def digest(settings: Settings) -> int:
+    """A number that stands for the settings in a header."""
     return zlib.crc32(repr(settings).encode())
 
 

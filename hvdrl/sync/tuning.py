@@ -22,6 +22,8 @@ def _has_plain_settings(group: dict[str, Any]) -> bool:
 
 
 class StepTuning:
+    """Changes an optimizer's settings before its step, and restores them after it."""
+
     def __init__(self) -> None:
         self._before: dict[tuple[int, str], tuple[dict[str, Any], Any]] = {}
 

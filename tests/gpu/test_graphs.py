@@ -1,12 +1,14 @@
 """Steps that CUDA graphs capture, in part or whole."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import hvdrl
+from hvdrl.job import open_jobs
 from tests.gpu.support import (
     HAS_GPU,
     captured,
@@ -261,7 +263,9 @@ def test_a_graph_serves_later_jobs_and_nothing_outside_one():
         return w, graph
 
     w, graph = first()
-    with pytest.raises(hvdrl.UnsupportedError, match="cannot be replayed outside an hvdrl job"):
+    leftover = open_jobs.current()  # An earlier test's explicit call opens a job that lasts until exit.
+    refused = pytest.raises(hvdrl.UnsupportedError, match="cannot be replayed outside an hvdrl job")
+    with leftover.suspended() if leftover else nullcontext(), refused:
         graph.replay()
     hvdrl.distribute(lambda: graph.replay())()
     assert w.item() == -4

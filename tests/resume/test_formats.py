@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from hvdrl.resume import encoding
 from tests.support.processes import ROOT, hvdrl_run
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -17,3 +18,21 @@ def test_format_1(launch, folder, ranks):
     ended = launch(*hvdrl_run(ranks), "--checkpoint-dir", "saved", "train.py")
     assert (ended.code, "at step 3, from" in ended.err) == (0, True), ended
     assert json.loads(ended.out) == json.loads((folder / "held.json").read_text())[:ranks]
+
+
+def test_a_new_checkpoint_has_format_1s_keys(launch, folder):
+    """So a rename in the code cannot change them unseen."""
+    shutil.copy(FIXTURES / "format1/train.py", folder)
+    ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saved", "train.py", tracking=True)
+    assert ended.code == 0, ended
+    own = encoding.loads(max(folder.glob("saved/*/rank0.pt")).read_bytes())
+    assert {name: sorted(state) for name, state in own["counters"].items()} == {
+        "job": ["steps"],
+        "engine": ["built_at"],
+        "episodes": ["total_episodes", "total_steps"],
+        "speed": ["samples_seen"],
+        "run": ["next_steps"],
+    }
+    released = encoding.loads(max(FIXTURES.glob("format1/saved/*/rank0.pt")).read_bytes())
+    assert (own.keys(), own["counters"]["job"]) == (released.keys(), released["counters"]["job"])
+    assert list(map(type, own["streams"])) == list(map(type, released["streams"]))

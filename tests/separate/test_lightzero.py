@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import hvdrl
+from hvdrl.adapter import check_conformance
+from tests.adapters.test_conformance import SCRIPTS
 from tests.support import tracking
 from tests.support.models import assert_distinct, assert_same_everywhere
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
@@ -101,3 +103,7 @@ def test_checkpoint_dir_is_refused(launch):
     example = [ROOT / "examples/lightzero_cartpole.py", "--updates", "4"]
     ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saves", *example, timeout=300)
     assert (ended.code, "this training could not be resumed" in ended.err) == (1, True), ended
+
+
+def test_the_adapter_conforms():
+    check_conformance("lzero", SCRIPTS / "with_lzero.py")

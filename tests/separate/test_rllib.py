@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import hvdrl
+from hvdrl.adapter import check_conformance
+from tests.adapters.test_conformance import SCRIPTS
 from tests.support import tracking
 from tests.support.models import assert_distinct, assert_same_everywhere
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
@@ -135,3 +137,7 @@ def test_the_example_leaves_one_folder_and_one_run(launch, folder, home):
     module = folder / "rllib_checkpoint/learner_group/learner/rl_module/default_policy"
     loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + load, module)
     assert loaded.code == 0, loaded
+
+
+def test_the_adapter_conforms():
+    check_conformance("ray", SCRIPTS / "with_ray.py")

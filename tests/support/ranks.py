@@ -5,7 +5,7 @@
 The test's body runs on every rank, in a folder that they share, inside a job with the given options;
 `job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs. It passes if it passes on every
 rank. All selected tests with the same ranks and transport share one `horovodrun`, which runs pytest again.
-Those that `usual` does not list are marked slow.
+Those that `usual` does not list are marked slow, or thorough if they are three ranks under MPI.
 """
 
 import faulthandler
@@ -47,10 +47,14 @@ def pytest_generate_tests(metafunc):
             metafunc.fixturenames.append("world")
         usual = mark.kwargs.get("usual", _USUAL)
         worlds = [
-            pytest.param((n, via), id=f"{via}{n}", marks=[] if f"{via}{n}" in usual else [pytest.mark.slow])
-            for n, via in worlds
+            pytest.param((n, via), id=f"{via}{n}", marks=_suite(f"{via}{n}", usual)) for n, via in worlds
         ]
         metafunc.parametrize("world", worlds, indirect=True)
+
+
+def _suite(world, usual):
+    """CI has three ranks too, since two hide errors of order and of division."""
+    return [] if world in usual else [pytest.mark.thorough if world == "mpi3" else pytest.mark.slow]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from hvdrl.adapter.conformance.verdict import Record, Records, broken_promises
+from hvdrl.host.children import python_command
 
 _PROBE = Path(__file__).with_name("probe.py")
 
@@ -44,7 +45,7 @@ def check_conformance(
 def _run(root: Path, mode: str, count: int, arguments: list[str], timeout: float) -> list[Record]:
     folder, log = root / mode, root / f"{mode}.log"
     folder.mkdir()
-    launcher = [sys.executable, "-m", "hvdrl.intercept.horovodrun", "-np", str(count)] if count > 1 else []
+    launcher = [*python_command("hvdrl.intercept.horovodrun"), "-np", str(count)] if count > 1 else []
     env = {name: value for name, value in os.environ.items() if not name.startswith(("HVDRL_", "MLFLOW_"))}
     env |= {
         "MLFLOW_TRACKING_URI": f"sqlite:///{root}/{mode}.db",

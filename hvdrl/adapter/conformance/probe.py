@@ -78,18 +78,23 @@ def _functions() -> Iterator[tuple[str, types.FunctionType]]:
                     yield f"{name}.{key}.{inner}".rstrip("."), thing
 
 
+def _plainly(train: Callable[[], None]) -> tuple[int, tuple[str, ...]]:
+    train()
+    return 0, ()
+
+
 def _in_job(train: Callable[[], None], library: str) -> tuple[int, tuple[str, ...]]:
     """Returns the rank, and the modules whose functions must be gone afterwards."""
-    import hvdrl
+    from hvdrl.api import collectives, distribute, identity
 
     entries = list(metadata.entry_points(group="hvdrl.adapters", name=library))
     if not entries:
         sys.exit(f"No installed package has an entry point {library!r} in the group hvdrl.adapters.")
-    hvdrl.distribute(train)()
+    distribute.distribute(train)()
     if library not in sys.modules:
         sys.exit(f"The script never imported {library}, so its adapter was not turned on.")
-    hvdrl.barrier()
-    return hvdrl.rank(), ("hvdrl.", f"{entries[0].module}.")
+    collectives.barrier()
+    return identity.rank(), ("hvdrl.", f"{entries[0].module}.")
 
 
 def _try_loading(load: Callable[[], None], folder: Path) -> str:
@@ -113,13 +118,11 @@ def main(mode: str, library: str, script: str) -> None:
     folder = Path.cwd()
     sys.path[0], sys.argv = os.path.dirname(script), [script]
     if mode == "plain":
-        sys.modules.update(dict.fromkeys(["hvdrl", "horovod", "mpi4py"]))  # type: ignore[arg-type]
+        sys.modules.update(dict.fromkeys(["hvdrl", "horovod"]))  # type: ignore[arg-type]
     functions, recorder = runpy.run_path(script), Recorder()
     before = dict(_functions())
     with warnings.catch_warnings(record=True) as caught:
-        rank, ours = (
-            (functions["train"](), (0, ()))[1] if mode == "plain" else _in_job(functions["train"], library)
-        )
+        rank, ours = _plainly(functions["train"]) if mode == "plain" else _in_job(functions["train"], library)
     after = dict(_functions())
     record = {
         "models": list(recorder.models),

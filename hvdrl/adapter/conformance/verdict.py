@@ -1,7 +1,7 @@
 """Turns what the probes have seen into the list of broken promises."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -73,15 +73,9 @@ def _one_voice(records: Records) -> Iterator[str]:
     writers = Counter(path for record in records.ranks for path in record.written)
     if shared := [path for path, count in writers.items() if count > 1]:
         yield f"several ranks wrote {_listing(shared)}"
-    # Names may hold a time. A file that names its rank is that rank's own.
-    ours, theirs = (
-        Counter(re.sub(r"\d+", "#", path) for path in record.files if not re.search(r"rank\d", path))
-        for record in (records.ranks[0], records.plain)
-    )
-    if extra := [
-        path for path in ours if len(_folders(records.ranks[0], path)) > 1 and theirs[path] < ours[path]
-    ]:
-        yield f"the ranks left more copies than one process does of {_listing(extra)}"
+    ours, plain = _folders(records.ranks[0]), _folders(records.plain)
+    if extra := [name for name in ours if len(ours[name]) > max(1, len(plain[name]))]:
+        yield f"the ranks left more folders than one process does for {_listing(extra)}"
     if records.ranks[0].runs != 1:
         yield f"MLflow has {records.ranks[0].runs} runs"
 
@@ -107,8 +101,12 @@ def _no_warning(records: Records) -> Iterator[str]:
     yield from dict.fromkeys(text for job in (*records.ranks, records.one) for text in job.warnings)
 
 
-def _folders(record: Record, pattern: str) -> set[str]:
-    return {path.rpartition("/")[0] for path in record.files if re.sub(r"\d+", "#", path) == pattern}
+def _folders(record: Record) -> dict[str, set[str]]:
+    """The folders that hold each file. Names may hold a time, so their digits are ignored."""
+    found = defaultdict(set)
+    for path in record.files:
+        found[re.sub(r"\d+", "#", path)].add(path.rpartition("/")[0])
+    return found
 
 
 def _first_difference(first: list[int], second: list[int]) -> int:

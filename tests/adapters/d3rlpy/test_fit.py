@@ -10,6 +10,7 @@ from d3rlpy import preprocessing
 from d3rlpy.dataset import Episode
 
 import hvdrl
+from hvdrl.job import registry
 from tests.adapters.d3rlpy.support import (
     QUIET,
     buffer,
@@ -195,12 +196,12 @@ def test_what_is_refused():
 
 
 @pytest.mark.ranks(job=False)
-def test_an_unsupported_version(monkeypatch):
+def test_an_untested_version_warns_and_trains(monkeypatch):
     monkeypatch.setattr(d3rlpy, "__version__", "2.3.0")
-    with pytest.raises(
-        hvdrl.SetupError, match=r"2\.3\.0 is installed\. Run: pip install 'd3rlpy>=2\.8,<2\.9'"
-    ):
-        hvdrl.distribute(print)()
+    monkeypatch.setattr(registry, "_warned", set())
+    train = hvdrl.distribute(lambda: create("SAC").fit(buffer(), 4, 2, callback=compare_ranks, **QUIET))
+    with warns_on_main(r"2\.3\.0 is installed\. Run: pip install 'd3rlpy>=2\.6,<2\.9'"):
+        assert len(train()) == 2
 
 
 @pytest.mark.parametrize("name", ["CQL", "SAC", "DDPG", "TD3"])

@@ -1,6 +1,7 @@
-"""Patches pass through when inactive, and leave nothing behind."""
+"""When a job ends, the process is as it was."""
 
 import functools
+import importlib
 import sys
 import types
 
@@ -10,46 +11,11 @@ import torch
 import hvdrl
 from tests.support.models import mlp, samples
 
-
-class Library:
-    def method(self, x=1):
-        return x
-
-    static = staticmethod(lambda: 1)
-    of_class = classmethod(lambda cls: 1)
-    value = property(lambda self: 1)
-    partial = functools.partialmethod(method, x=1)
-
-
-def results():
-    thing = Library()
-    return [thing.method(), thing.static(), thing.of_class(), thing.value, thing.partial()]
-
-
-def test_every_kind_of_attribute_is_wrapped_and_restored():
-    before, patches = dict(vars(Library)), hvdrl.Patches()
-    for name in ("method", "static", "of_class", "value", "partial"):
-        patches.wrap(Library, name, lambda original, *args: original(*args) + 1)
-    kept = Library().method
-    assert results() == [2] * 5
-    with patches.paused():
-        assert results() == [1] * 5
-    patches.undo()
-    assert dict(vars(Library)) == before
-    assert kept() == 1
-
-
-def test_a_missing_name_is_an_error():
-    with pytest.raises(hvdrl.SetupError, match=r"needs Library\.gone"):
-        hvdrl.Patches().wrap(Library, "gone", print)
-
-
-def test_an_unsupported_version_names_the_range():
-    class Old(hvdrl.Adapter):
-        requires = "myrl>=2.1,<3"
-
-    with pytest.raises(hvdrl.SetupError, match=r"myrl 3\.0 is installed\. Run: pip install 'myrl>=2\.1,<3'"):
-        Old().check_version(types.SimpleNamespace(__version__="3.0"))
+# With the parts that adapters wait for. `check_conformance` covers RLlib and LightZero in their own environments.
+LIBRARIES = (
+    "d3rlpy lightning pytorch_lightning stable_baselines3 rl_zoo3.exp_manager tianshou torchmetrics torchrl.trainers "
+    "torchrl.collectors torchrl.record.loggers.csv mlflow torch.utils.tensorboard wandb"
+)
 
 
 def everything():
@@ -76,9 +42,8 @@ def everything():
 @pytest.mark.ranks(job=False, via=["mpi"])
 def test_no_patch_is_left(fails, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    import d3rlpy  # noqa: F401
-    import mlflow  # noqa: F401
-    import torch.utils.tensorboard
+    for name in LIBRARIES.split():
+        importlib.import_module(name)
 
     def train():
         net = mlp(2, 1)
@@ -93,7 +58,15 @@ def test_no_patch_is_left(fails, monkeypatch):
 
     @hvdrl.distribute
     def job():
-        assert len(changed()) > 20
+        patched = {key[0].partition(".")[0] for key in changed()}
+        assert patched >= {
+            "d3rlpy",
+            "lightning",
+            "pytorch_lightning",
+            "stable_baselines3",
+            "tianshou",
+            "torchrl",
+        }
         train()
         if fails:
             raise KeyError

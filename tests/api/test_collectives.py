@@ -1,8 +1,12 @@
+import functools
+import operator
+
 import numpy as np
 import pytest
 import torch
 
 import hvdrl
+from hvdrl.comm import world
 from tests.support.models import mlp, of_rank
 
 pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
@@ -64,3 +68,35 @@ def test_spread_shares_the_work_and_keeps_the_order():
     assert [square for square, _ in results] == [0, 1, 4, 9, 16, 25, 36]
     assert {rank for _, rank in results} == set(range(hvdrl.size()))
     assert (hvdrl.spread(abs, [-1]), hvdrl.spread(abs, [])) == ([1], [])
+
+
+@pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo", "nccl"])
+def test_numbers_and_tensors_take_one_exchange_and_no_pickle(monkeypatch):
+    lockstep, rng = world.group(), np.random.Generator(np.random.PCG64(0))
+    kinds = [
+        int,
+        float,
+        bool,
+        np.float32,
+        np.int64,
+        lambda x: np.full((2, 3), x).T,
+        lambda x: np.array([x > 0]),
+    ]
+    for dtype in (torch.bool, torch.int32, torch.bfloat16, torch.float32, torch.float64, torch.complex64):
+        kinds.append(lambda x, dtype=dtype: torch.tensor([[x, 0], [1, x]]).to(dtype).T)
+    with monkeypatch.context() as patch:
+        patch.setattr(lockstep, "gather", None)
+        for kind in kinds * 3:
+            values = [kind(float(x)) for x in rng.integers(-40, 40, hvdrl.size()) / 4]
+            own, before = values[hvdrl.rank()], lockstep._watchdog.requests
+            expected = functools.reduce(operator.add, [value * 1 for value in values])
+            assert repr((hvdrl.sum(own), hvdrl.mean(own))) == repr((expected, expected / hvdrl.size()))
+            assert (hvdrl.any(hvdrl.rank() == 1), hvdrl.all(hvdrl.rank() != 1)) == (True, False)
+            assert lockstep._watchdog.requests == before + 4
+
+
+def test_values_of_different_types_still_add_up():
+    assert hvdrl.sum(of_rank(1, 0.5)) == 1.5
+    assert hvdrl.sum(of_rank(2**70, 1)) == 2**70 + 1
+    assert hvdrl.sum(of_rank(torch.tensor(1.5), 2)) == 3.5
+    assert hvdrl.sum(torch.ones(1, dtype=of_rank(torch.float32, torch.float64))).dtype == torch.float64
