@@ -1,5 +1,6 @@
 """The base class of adapters."""
 
+from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -24,7 +25,7 @@ class Adapter:
     requires: ClassVar[str] = ""
     """The tested versions, as a requirement such as `"myrl>=2.1,<3"`."""
 
-    @property
+    @cached_property  # Unlike a property, it lets a subclass have an attribute of this name.
     def session(self) -> Session:
         """The job, as an adapter sees it."""
         return Session.current()

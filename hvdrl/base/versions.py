@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 from hvdrl.base.messages import warn
 
-TESTED_TORCH = Requirement("torch>=2.6,<2.15")
+TESTED_TORCH = Requirement("torch>=2.6,<2.17")
 
 
 def installed(package: str) -> str | None:

@@ -60,6 +60,8 @@ class MyRLAdapter(hvdrl.Adapter):
     def install(self, patches):
         import myrl
 
+        self.session = "a name that was free"
+
         def fit(original, agent, *args):
             hvdrl.broadcast(agent)
             return original(agent, *args)

@@ -1,9 +1,20 @@
+from unittest import mock
+
+import gymnasium
 import numpy as np
 import torch
 from lzero.entry import train_muzero
 from zoo.classic_control.cartpole.config.cartpole_muzero_config import create_config, main_config
 
 
+def make_seeded(*args, make=gymnasium.make, **kwargs):
+    """LightZero's CartPole never passes its seed on."""
+    env = make(*args, **kwargs)
+    env.reset(seed=np.random.randint(2**31))
+    return env
+
+
+@mock.patch("gymnasium.make", make_seeded)
 def train():
     np.random.seed(0)
     main_config.exp_name, create_config.env_manager.type = "experiment", "base"

@@ -91,9 +91,8 @@ def test_vec_norm_is_pooled_and_stacked_frames_are_not(new_api):
     hvdrl.assert_in_sync()
     everything = torch.cat(hvdrl.gather(replay["next", "observation"][:80]))
     assert_same_everywhere([norm.loc["observation"]])
-    torch.testing.assert_close(
-        norm.loc["observation"], everything.mean(0), rtol=0, atol=0.1
-    )  # Resets count too.
+    # Up to three resets count too, beside each rank's 80 steps, and their values are at most 1.
+    torch.testing.assert_close(norm.loc["observation"], everything.mean(0), rtol=0.04, atol=0.04)
     assert_distinct([buffer.tolist() for buffer in frames.buffers()])
 
 
