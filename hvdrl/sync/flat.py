@@ -18,6 +18,7 @@ from torch import Tensor
 
 from hvdrl.host import cuda
 from hvdrl.sync.buffer import Buffer
+from hvdrl.sync.finite import DeviceLog
 
 ABSENT, DENSE, SPARSE = range(3)
 _GRAD = operator.attrgetter("grad")
@@ -31,6 +32,8 @@ class FlatGradients:
         self.fresh = False
         """Whether these gradients have been averaged since they were last used for a step."""
         self.buffers: list[Buffer] = []
+        self.logs: list[DeviceLog] = []
+        """Of the buffers that are on a GPU."""
         self.views: list[Tensor | None] = [None] * len(params)
         self.kinds = b""
         """Of the gradients, at the latest average."""
@@ -50,7 +53,8 @@ class FlatGradients:
         self.fresh = True
         for buffer in self.buffers:
             buffer.seal()
-        self._versions = {index: grad._version for index, grad in self._copies().items()}
+        if self._copied:
+            self._versions = {index: grad._version for index, grad in self._copies().items()}
 
     def is_averaged(self, params: Sequence[Tensor | None]) -> bool:
         if not self.fresh or not all(buffer.averaged for buffer in self.buffers):
@@ -110,8 +114,9 @@ class FlatGradients:
 
     def scatter(self) -> None:
         """Copy the buffers back into the gradients that `gather` copied."""
-        copies = self._copies()
-        _copy(list(copies.values()), [self.views[index] for index in copies])
+        if self._copied:
+            copies = self._copies()
+            _copy(list(copies.values()), [self.views[index] for index in copies])
 
     def hand_out(self, params: Sequence[Tensor | None], kinds: bytes) -> None:
         """Give each parameter the kind of gradient that it had on any rank."""
@@ -149,6 +154,7 @@ class FlatGradients:
             ):
                 groups[param.device.type, param.dtype, param.device][index] = param
         self.buffers = [Buffer(list(group.values()), self.compress) for group in groups.values()]
+        self.logs = [buffer.log for buffer in self.buffers if buffer.log]
         self._adopted.clear()
         for group, buffer in zip(groups.values(), self.buffers, strict=True):
             for index, view in zip(group, buffer.views, strict=True):

@@ -163,9 +163,9 @@ class Reducer:
         if notes.flags & _BROKEN:
             found = lockstep.gather("trace a gradient that is not finite", origin).values()
             self._suspects[gradients] = [origin for origin in found if origin]
-        for log in _logs(gradients) if scaled or not needed else ():
+        for log in gradients.logs if scaled or not needed else ():
             log.clear()
-        if capture := self.capture:
+        if gradients.logs and (capture := self.capture):
             capture.buffers += gradients.buffers
         gradients.seal()
         return notes
@@ -195,7 +195,7 @@ class Reducer:
         origins = self._suspects.pop(gradients, None)
         if origins and finite.first_broken([p.grad for p in gradients.params() if p is not None]) is not None:
             raise finite.error(origins)
-        if logs := _logs(gradients):
+        if logs := gradients.logs:
             if not just_averaged:
                 gradients.gather(gradients.params())
                 gradients.seal()
@@ -237,7 +237,7 @@ class Reducer:
     ) -> tuple[bytes, finite.Origin | None]:
         """Collect this rank's gradients, and look at them while they are still its own."""
         kinds = gradients.gather(params)
-        logs = _logs(gradients)
+        logs = gradients.logs
         if logs and not self.capture and cuda.is_capturing(logs[0].device):
             raise UnsupportedError(
                 f"{call_site()}: this step is part of a CUDA graph whose capture hvdrl did not see begin, so its "
@@ -267,10 +267,6 @@ class Reducer:
                 "and more ranks add nothing. Give each its part with hvdrl.shard(), or add hvdrl.rank() to the "
                 "seed of the generator that draws the samples."
             )
-
-
-def _logs(gradients: FlatGradients) -> list[finite.DeviceLog]:
-    return [buffer.log for buffer in gradients.buffers if buffer.log]
 
 
 def _digest(gradients: FlatGradients) -> int | None:
