@@ -39,5 +39,5 @@ def test_each_failure_comes_with_its_fix(launch, folder):
     failed = {check for check, finding in found.items() if finding["status"] == "failed" and finding["fix"]}
     assert (ended.code, failed) == (1, {"options", "Horovod", "GPUs", "tracking", "two ranks"}), ended
     assert "built for torch 1.13.0" in found["Horovod"]["detail"]
-    assert found["adapters"]["fix"] == "pip install 'd3rlpy<2.9,>=2.8'"
+    assert found["adapters"]["fix"] == "pip install 'd3rlpy<2.9,>=2.6'"
     assert "hunter22" not in ended.out + ended.err
