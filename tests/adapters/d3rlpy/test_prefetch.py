@@ -1,4 +1,4 @@
-"""Prefetching changes no batch and no random number. Here its memory is not pinned; `test_gpu.py` has that."""
+"""Prefetching changes no batch and no random number. Here its memory is not pinned; `tests/gpu` has that."""
 
 import threading
 
