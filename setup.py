@@ -29,6 +29,7 @@ setup(
     extras_require={
         "d3rlpy": ["d3rlpy>=2.6,<2.9"],
         "lightning": ["lightning>=2.4,<2.7"],
+        "optuna": ["optuna>=4.0,<5.2"],
         "rllib": ["ray[rllib]>=2.61,<2.62"],
         "sb3": ["stable-baselines3>=2.7,<2.10", "sb3-contrib>=2.7,<2.10"],
         "tianshou": ["tianshou>=2.1,<2.2"],
@@ -39,6 +40,7 @@ setup(
             "matplotlib",
             "minari[hdf5]",
             "mypy",
+            "pyarrow",
             "pygame",
             "pytest",
             "rl_zoo3",
@@ -54,6 +56,7 @@ setup(
             "ding = hvdrl.adapters.ding:DingAdapter",
             "lightning = hvdrl.adapters.lightning:LightningAdapter",
             "lzero = hvdrl.adapters.lightzero:LightZeroAdapter",
+            "optuna = hvdrl.adapters.optuna:OptunaAdapter",
             "pytorch_lightning = hvdrl.adapters.lightning:PytorchLightningAdapter",
             "ray = hvdrl.adapters.rllib:RllibAdapter",
             "stable_baselines3 = hvdrl.adapters.sb3:Sb3Adapter",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hvdrl.adapter.adapter import Adapter
+    from hvdrl.api.apart import local, training
     from hvdrl.api.collectives import (
         all,
         any,
@@ -43,6 +44,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "adapter": "Adapter",
+    "api.apart": "local training",
     "api.collectives": "all any barrier gather main_only mean same_random shard spread sum",
     "api.distribute": "distribute",
     "api.identity": "is_main local_rank rank size",

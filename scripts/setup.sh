@@ -60,6 +60,6 @@ lightzero)
     pip install -q "torch==$torch" -r requirements/lightzero.txt -e .
     pip install -q --no-deps LightZero==0.2.0 DI-engine==0.5.3
     ;;
-*) pip install -q "torch==$torch" -e ".[d3rlpy,lightning,sb3,tianshou,torchrl,dev]" ;;
+*) pip install -q "torch==$torch" -e ".[d3rlpy,lightning,optuna,sb3,tianshou,torchrl,dev]" ;;
 esac
 "$venv/bin/hvdrl" install-horovod

@@ -98,7 +98,9 @@ def _parts(dataset: Any) -> list[Any]:
 
 def _is_same_everywhere(session: Session, dataset: Any) -> bool:
     each = list(map(fingerprint, contents(dataset)))
-    return session.group.agree("compare datasets", (len(each), hash(tuple(each))))
+    if not (same := session.group.agree("compare datasets", (len(each), hash(tuple(each))))):
+        session.compare_data("the dataset's episodes", each, dataset)
+    return same
 
 
 def _common_info(session: Session, info: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -42,7 +43,11 @@ def _fitter(
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
     withdraw = session.on_close(save)
-    with resuming.offline(algo, call.arguments) as resumption:
+    # A script may leave its own loop over `fitter` at any epoch, so there the end is found as for a plain loop.
+    with (
+        session.training_call() if in_fit else nullcontext(),
+        resuming.offline(algo, call.arguments) as resumption,
+    ):
         for result in original(*call.args, **call.kwargs):
             if resumption.skipping:
                 logs.reach(algo, resumption.step)
@@ -59,6 +64,8 @@ def _fitter(
     if patches.active:
         withdraw()
         save()
+        if not in_fit:
+            session.end_training()
 
 
 def _bind(
@@ -116,7 +123,7 @@ def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
     call = _bind(original, True, algo, *a, **k)
     check_after_each_epoch(call.arguments)
-    with resuming.offline(algo, call.arguments):
+    with Session.current().training_call(), resuming.offline(algo, call.arguments):
         original(*call.args, **call.kwargs)
     logs.save_model(algo)
 

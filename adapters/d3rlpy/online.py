@@ -38,9 +38,10 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     given["n_steps_per_epoch"] = session.env_steps(given["n_steps_per_epoch"])
     given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.env_steps(rest)
     check_after_each_epoch(given)
-    with resuming.online(algo, given, buffer):
-        original(*call.args, **call.kwargs)
-    session.check()
+    with session.training_call():
+        with resuming.online(algo, given, buffer):
+            original(*call.args, **call.kwargs)
+        session.check()
     logs.save_model(algo)
 
 

@@ -23,7 +23,7 @@ class LightningAdapter(Adapter):
         if hvdrl.size() > 1:
             strategy.install(patches, pl)
             data.install(patches, pl)
-            patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches))
+            patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches, pl))
 
 
 class PytorchLightningAdapter(LightningAdapter):

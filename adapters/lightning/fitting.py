@@ -39,7 +39,8 @@ class Fitting:
         session, outer = Session.current(), self._loop
         self._report_batch = session.defer_batch_report()
         call = inspect.signature(original).bind(trainer, *a, **k)
-        with session.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
+        session.whole_steps("Lightning")
+        with session.training_call(), session.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
                 path.write_bytes(saved)

@@ -1,7 +1,7 @@
 """The strategy: one device per rank, no wrapped module, and Lightning's collectives through hvdrl."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import hvdrl
-from hvdrl.adapter import Patches, Session
+from hvdrl.adapter import Patches, Session, user_frames
 from hvdrl.adapters.lightning.fitting import agree_on_stopping
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,6 +30,7 @@ class HvdrlStrategy:
     strategy_name = "hvdrl"
     is_distributed = True
     num_nodes = 1
+    written_for_ddp = False
     model: Any
     lightning_module: Any
     parallel_devices: list[torch.device]
@@ -118,14 +119,19 @@ def install(patches: Patches, pl: ModuleType) -> None:
     patches.wrap(pl.trainer.connectors.logger_connector.result, "_distributed_is_initialized", lambda _: True)
 
 
-def sync_torchmetrics(patches: Patches, torchmetrics: ModuleType) -> None:
+def sync_torchmetrics(patches: Patches, pl: ModuleType, torchmetrics: ModuleType) -> None:
     """Each rank validates a share, so a metric has to pool its state when a `Trainer` computes it."""
 
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
         return [part.to(tensor.device) for part in hvdrl.gather(tensor)]
 
     def sync(original: Callable[..., None], metric: Any, dist_sync_fn: Any = None, *a: Any, **k: Any) -> None:
-        if dist_sync_fn is None and Session.current().group.size > 1 and Session.current().training:
+        in_trainer = any(isinstance(frame.f_locals.get("self"), pl.Trainer) for frame in user_frames())
+        if (
+            dist_sync_fn is None
+            and Session.current().group.size > 1
+            and (in_trainer or Session.current().training)
+        ):
             dist_sync_fn, k = gather, {**k, "distributed_available": lambda: True}
         original(metric, dist_sync_fn, *a, **k)
 
@@ -152,6 +158,7 @@ def _build_trainer(pl: ModuleType, original: Callable[..., None], trainer: Any, 
         checkpoint_io=getattr(asked, "_checkpoint_io", None),
         precision_plugin=getattr(asked, "_precision_plugin", None),
     )
+    strategy.written_for_ddp = given.get("use_distributed_sampler", True) and _asks_for_ddp(pl, asked, given)
     hosts = Session.current().hosts
     given |= {
         "strategy": strategy,
@@ -165,6 +172,19 @@ def _build_trainer(pl: ModuleType, original: Callable[..., None], trainer: Any, 
     own = strategy.root_device if strategy.root_device.type == "cpu" else torch.device(hvdrl.device())
     # Scripts multiply `num_devices` by `num_nodes`.
     strategy.parallel_devices = [own] * hosts.count(hosts[hvdrl.rank()])
+
+
+def _asks_for_ddp(pl: ModuleType, strategy: Any, given: dict[str, Any]) -> bool:
+    devices = given.get("devices")
+    if isinstance(devices, str):
+        devices = int(devices) if devices.lstrip("-").isdigit() else devices.strip(",").split(",")
+    several = len(devices) > 1 if isinstance(devices, Sized) else devices not in (None, 1)
+    named = (
+        strategy.lower().startswith("ddp")
+        if isinstance(strategy, str)
+        else type(strategy) is pl.strategies.DDPStrategy
+    )
+    return several or named or given.get("num_nodes", 1) > 1
 
 
 def _require_supported(pl: ModuleType, strategy: Any, sync_batchnorm: bool) -> None:

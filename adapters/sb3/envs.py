@@ -13,10 +13,15 @@ from hvdrl.adapter import Patches, Session
 
 def install(patches: Patches) -> None:
     """Rank 0's environments stay as they are, so only the other ranks are patched."""
+    Session.current().reach_workers(SubprocVecEnv, _call_workers)
     if rank := Session.current().rank:
         patches.wrap(ResultsWriter, "__init__", partial(_own_file, rank))
         patches.wrap(SubprocVecEnv, "__init__", partial(_start_workers, rank))
         patches.wrap(SubprocVecEnv, "reset", _reset_workers)
+
+
+def _call_workers(envs: SubprocVecEnv, name: Any) -> list[Any] | None:
+    return None if envs.closed or envs.waiting else envs.env_method(name)
 
 
 def _own_file(
@@ -45,10 +50,5 @@ def _make_in_worker(rank: int, make: Callable[[], Any]) -> Any:
 
 def _reset_workers(original: Callable[..., Any], envs: Any) -> Any:
     session = Session.current()
-    if session.training:
-        fresh = session.fresh_seed(envs)
-        envs._seeds = [
-            session.rank_seed(seed) if seed is not None else fresh and fresh + index
-            for index, seed in enumerate(envs._seeds)
-        ]
+    envs._seeds = [session.rank_seed(seed) for seed in envs._seeds]
     return original(envs)

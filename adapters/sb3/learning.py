@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -26,21 +25,25 @@ class Learning:
 
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
-        self._buffer_types: set[type] = set()
+        self._patched: set[type] = set()
         self._models = 0
         self._loop = Loop()
         for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
             patches.wrap(kind, "learn", self._learn)
+        patches.wrap(BaseAlgorithm, "__init__", self._construct)
         patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
         patches.wrap(BaseAlgorithm, "_update_info_buffer", _count_episodes)
-        patches.wrap(BaseCallback, "on_step", _evaluate_on_main)
         patches.wrap_everywhere(utils, "get_device", _own_gpu)
         patches.wrap_everywhere(utils, "should_collect_more_steps", _collect_until_all_are_done)
+
+    def _construct(self, original: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._wrap_once(type(model), "_setup_model", _build)  # Each algorithm has its own.
+        original(model, *args, **kwargs)
 
     def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._loop
         try:
-            with Session.current().loop() as self._loop:
+            with Session.current().training_call(), Session.current().loop() as self._loop:
                 return original(model, *args, **kwargs)
         finally:
             self._loop = outer
@@ -64,7 +67,7 @@ class Learning:
             session.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
         elif getattr(model, "replay_buffer", None) is not None:
             session.batch_size(model.batch_size)
-            self._watch_samples(type(model.replay_buffer))
+            self._wrap_once(type(model.replay_buffer), "sample", partial(_sample, type(model.replay_buffer)))
         session.attach({name: model})
         total, steps = original(model, session.env_steps(total_timesteps), callback, *args, **kwargs)
         self._models += 1
@@ -81,10 +84,16 @@ class Learning:
             self._patches.wrap(type(model), "train", partial(_wait_for_buffer, weakref.ref(model), refilling))
         return total, steering
 
-    def _watch_samples(self, buffer_type: type) -> None:
-        if buffer_type not in self._buffer_types:
-            self._buffer_types.add(buffer_type)
-            self._patches.wrap(buffer_type, "sample", partial(_sample, buffer_type))
+    def _wrap_once(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
+        if kind not in self._patched:
+            self._patched.add(kind)
+            self._patches.wrap(kind, name, wrapper)
+
+
+def _build(original: Callable[..., None], model: Any) -> None:
+    """The training starts with `learn`. Until then the script may yet draw its settings or split its tasks."""
+    with Session.current().building():
+        original(model)
 
 
 def _own_gpu(original: Callable[..., torch.device], /, *args: Any, **kwargs: Any) -> torch.device:
@@ -118,14 +127,6 @@ def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any],
     for info in infos:
         if episode := info.get("episode"):
             Session.current().count_episode(episode["r"], episode["l"])
-
-
-def _evaluate_on_main(original: Callable[..., bool], callback: BaseCallback) -> bool:
-    if not isinstance(callback, EvalCallback) or Session.current().group.rank == 0:
-        return original(callback)
-    callback.n_calls += 1
-    callback.num_timesteps = callback.model.num_timesteps
-    return True
 
 
 def _collect_until_all_are_done(original: Callable[..., bool], train_freq: Any, *a: Any, **k: Any) -> bool:

@@ -1,20 +1,22 @@
 """Stands between an algorithm's loop and its callback, which hears of every point where ranks must agree."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-from stable_baselines3.common.callbacks import CallbackList, EvalCallback
+from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from hvdrl.adapter import Loop, Session
 
 _POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
 _SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
-_EVALUATION_RESULTS = ("best_mean_reward", "last_mean_reward", "evaluations_results", "evaluations_timesteps")
 
 
 class Steering:
     """The callback that the loop sees. It passes every call on to the script's own."""
+
+    calling: ClassVar["Steering | None"] = None
+    """The one whose script's `on_step` is running."""
 
     def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool, artifact: str) -> None:
         self._loop = loop
@@ -26,6 +28,7 @@ class Steering:
         self._session = Session.current()
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
         self._in_rollout = self._unpooled = 0
+        self._stopped = False
         self.update_locals = callback.update_locals
 
     def __getattr__(self, name: str) -> Any:
@@ -42,18 +45,28 @@ class Steering:
 
     def on_step(self) -> bool:
         """In an on-policy rollout ranks do not wait for each other: a stop reaches them at its last step."""
-        go_on = bool(self._callback.on_step())
+        outer, Steering.calling = Steering.calling, self
+        try:
+            go_on = bool(self._callback.on_step())
+        finally:
+            Steering.calling = outer
         self._session.count_env_steps(self._model.n_envs)
         self._in_rollout += 1
         self._unpooled += 1
-        if self._may_stop and (not go_on or not self._on_policy or self._in_rollout == self._model.n_steps):
-            ranks = self._session.group.gather(
-                "ask the callbacks whether to stop", (go_on, self._model.num_timesteps)
-            )
-            if not all(answer for answer, _ in ranks.values()):
-                self._model.num_timesteps = min(steps for _, steps in ranks.values())
-                return False
-        return True
+        if self._stopped:
+            return False
+        at_end = not self._on_policy or self._in_rollout == self._model.n_steps
+        return self.agree(go_on) if self._may_stop and (at_end or not go_on) else True
+
+    def agree(self, go_on: bool) -> bool:
+        """A collective. Whether every rank's callbacks want to go on."""
+        ranks = self._session.group.gather(
+            "ask the callbacks whether to stop", (go_on, self._model.num_timesteps)
+        )
+        self._stopped = not all(answer for answer, _ in ranks.values())
+        if self._stopped:
+            self._model.num_timesteps = min(steps for _, steps in ranks.values())
+        return not self._stopped
 
     def on_rollout_end(self) -> None:
         if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
@@ -67,9 +80,6 @@ class Steering:
         self._release_kl_limit()
         self._session.check()
         self._loop.finish(self._model.num_timesteps - self._first_step)
-        for evaluation in (found for found in self.callbacks() if isinstance(found, EvalCallback)):
-            own = {name: getattr(evaluation, name) for name in _EVALUATION_RESULTS}
-            vars(evaluation).update(self._session.group.broadcast("share an evaluation", own))
         self._callback.on_training_end()
         self._session.log_file(self._artifact, self._model.save)
         if normaliser := self._model.get_vec_normalize_env():

@@ -28,6 +28,8 @@ def own_episodes(buffer: Any) -> Any:
     session = Session.current()
     group = session.group
     same = group.agree("compare datasets", fingerprint((buffer.obs, buffer.act)))
+    if not same:
+        session.compare_data("the offline buffer", buffer.obs[buffer.sample_indices(0)], buffer)
     plain = type(buffer) in (ReplayBuffer, VectorReplayBuffer) and buffer.stack_num == 1
     if not (same and plain and session.options.shard):
         session.note("shards", "each rank samples all of its buffer" if same else "the ranks' buffers differ")

@@ -36,8 +36,9 @@ class Trainers:
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
-        result = original(trainer, *args, **kwargs)
-        session.check()
+        with session.training_call():
+            result = original(trainer, *args, **kwargs)
+            session.check()
         self._runs += 1
         name = "model.pt" if self._runs == 1 else f"model_{self._runs}.pt"
         session.log_file(name, lambda path: torch.save(trainer.algorithm.state_dict(), path))

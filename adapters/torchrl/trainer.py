@@ -60,11 +60,12 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
         )
     session.attach({"loss_module": trainer.loss_module})
     whole, trainer.total_frames = trainer.total_frames, session.env_steps(trainer.total_frames)
-    try:
-        result = original(trainer)
-    finally:
-        trainer.total_frames = whole
-    session.check()
+    with session.training_call():
+        try:
+            result = original(trainer)
+        finally:
+            trainer.total_frames = whole
+        session.check()
     session.log_file("model.pt", lambda path: torch.save(trainer.loss_module.state_dict(), path))
     return result
 

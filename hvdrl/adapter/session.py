@@ -1,7 +1,7 @@
 """`Session`: all that an adapter can ask of the job that it runs in."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -102,7 +102,16 @@ class Session:
 
     def building(self) -> AbstractContextManager[None]:
         """Inside, building an optimizer does not start the training, so the ranks still draw alike."""
-        return self._job.before_training()
+        return self._job.trainings.held() if self._job.trainings else nullcontext()
+
+    def training_call(self) -> AbstractContextManager[None]:
+        """A collective, around a library's training call. When that returns, the ranks draw alike again."""
+        return self._job.trainings.call() if self._job.trainings else nullcontext()
+
+    def end_training(self) -> None:
+        """A collective. Have the ranks draw alike again, unless this code is a part of a larger training."""
+        if self._job.trainings:
+            self._job.trainings.end()
 
     def average_gradients(self, optimizer: Optimizer) -> None:
         """A collective. Average now, for a library that reads or edits the gradients before the step."""
@@ -142,6 +151,14 @@ class Session:
         if self._job.loaders and self.distributed:
             self._job.loaders.divide(loader, purpose)
 
+    def compare_data(self, name: str, rows: Any, dataset: Any) -> None:
+        """A collective, for a dataset that differs between ranks. It warns if they have some of its rows in common.
+
+        `rows` is an array, or a list with a `fingerprint` of each episode.
+        """
+        if self._job.ranks and self.distributed:
+            self._job.ranks.audit.overlaps.compare(name, rows, dataset)
+
     def batch_size(self, configured: int) -> int:
         """How many samples this rank takes for a step, where one process would take `configured`."""
         return self._job.budget.batch(configured)
@@ -159,9 +176,15 @@ class Session:
         """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
         return self._job.budget.steps(configured, unit)
 
+    def whole_steps(self, library: str) -> None:
+        """Report a training whose length cannot be divided. It refuses `timesteps="split"`."""
+        self._job.budget.whole_steps(library)
+
     @property
     def training(self) -> bool:
-        """Whether the ranks have started to draw their own random numbers. It is false in one process."""
+        """Whether a training is under way, so that each rank draws its own numbers. It is false in one process."""
+        if self._job.trainings:
+            self._job.trainings.notice()
         return self._job.state.training
 
     def rank_seed(self, seed: Any) -> Any:
@@ -169,8 +192,17 @@ class Session:
         return self._job.seeds.for_rank(seed) if self._job.seeds and self.training else seed
 
     def fresh_seed(self, owner: object) -> int | None:
-        """A seed that sets `owner`'s generators apart from rank 0's. It is given once, and only where needed."""
-        return self._job.seeds.fresh(owner) if self._job.seeds else None
+        """A seed that sets `owner`'s generators apart from rank 0's. It is given once in each training, if needed."""
+        return self._job.seeds.fresh(owner) if self._job.seeds and self.training else None
+
+    def reach_workers(self, kind: type, call: Callable[[Any, Any], Any]) -> None:
+        """Let hvdrl merge the normalisers, and set apart the generators, in a vector environment's processes.
+
+        `call(envs, name)` calls each environment's method of that name. It returns their results, or None if they
+        cannot be asked now.
+        """
+        if self._job.ranks:
+            self._job.ranks.workers.add_kind(kind, call)
 
     # One record
 

@@ -33,7 +33,7 @@ def gather(obj: T) -> list[T]:
 def sum(x: Any) -> Any:
     """The sum over the ranks of a number, an array or a tensor, or of dictionaries and lists of them.
 
-    All ranks get the same bits.
+    All ranks get the same bits. The result has the type of `x`, or a wider one if it would not fit.
     """
     return _reduce("sum", x, lambda total, ranks: total)
 
@@ -113,8 +113,8 @@ def same_random() -> Iterator[None]:
     """Inside, every rank draws the numbers that rank 0 draws."""
     group, job = world.group(), open_jobs.current()
     with ExitStack() as undo:
-        if group.size > 1 and job and job.seeds:
-            undo.enter_context(job.seeds.shared())
+        if group.size > 1 and job and job.trainings:
+            undo.enter_context(job.trainings.same_random())
         elif group.size > 1:
             own = Globals.read()
             group.broadcast("share the random streams", own, everyone=True).write()
@@ -136,10 +136,15 @@ def _reduce(name: str, x: Any, finish: Callable[[Any, int], Any]) -> Any:
     """Containers, and values whose types differ between ranks, are gathered and added here."""
     group = world.group()
     if isinstance(group, Lockstep) and (total := addition.add(group, f"call hvdrl.{name}()", x)) is not None:
-        return finish(total, group.size)
-    return _combine(
-        _from_all(name, x), x, lambda values: finish(functools.reduce(operator.add, values), len(values))
-    )
+        return addition.narrowed(finish(total, group.size), x)
+
+    def reduce(values: list[Any]) -> Any:
+        total = functools.reduce(operator.add, map(addition.widened, values))
+        return addition.narrowed(
+            finish(total, len(values)), functools.reduce(operator.add, [v * 0 for v in values])
+        )
+
+    return _combine(_from_all(name, x), x, reduce)
 
 
 def _combine(values: list[Any], own: Any, reduce: Callable[[list[Any]], Any]) -> Any:

@@ -56,8 +56,10 @@ def _distribute_function(function: Callable[..., Any], values: Mapping[str, Any]
             return function(*args, **kwargs)
         outer = open_jobs.current()
         with open_jobs.running(values) as job:
-            if job is not outer:
-                job.attach(function_roots(function, args, kwargs), strict=False)
+            if job is outer:
+                with job.inner_call():
+                    return function(*args, **kwargs)
+            job.attach(function_roots(function, args, kwargs), strict=False)
             return function(*args, **kwargs)
 
     return distributed

@@ -21,7 +21,7 @@ def broadcast(*things: Any) -> None:
         difference = _compare(group, "call hvdrl.broadcast()", pieces)
         copies.make_equal(group, pieces, difference)
         if engine := open_jobs.engine():
-            engine.replicas.rebase_normalisers(found)
+            engine.replicas.statistics.rebase(found)
 
 
 def assert_in_sync(*things: Any) -> None:

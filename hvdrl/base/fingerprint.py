@@ -1,5 +1,6 @@
 """Checksums that are the same in every process, to tell whether ranks hold the same thing."""
 
+import array
 import os
 import zlib
 from collections.abc import Mapping, Sequence, Set
@@ -12,6 +13,7 @@ import torch
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_ITEMS = 2048
 _DEPTH = 6
+_TABLES = frozenset({"pandas", "pyarrow", "polars", "h5py"})
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -34,6 +36,10 @@ def fingerprint(thing: Any, depth: int = _DEPTH) -> int:
     if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
         rows = thing[:: _stride(thing.nbytes)] if thing.ndim else thing
         return zlib.crc32(rows.tobytes(), _of_text(repr(thing.shape)))
+    if isinstance(thing, (bytearray, memoryview, array.array)):
+        return fingerprint(np.asarray(thing))
+    if (columns := table_columns(thing)) is not None:
+        return _of_text(repr([len(thing), *map(fingerprint, columns)]))
     if depth == 0 or isinstance(thing, (type, ModuleType)):
         return 0
     if isinstance(thing, Mapping):
@@ -45,6 +51,22 @@ def fingerprint(thing: Any, depth: int = _DEPTH) -> int:
     else:
         parts = [fingerprint(value, depth - 1) for value in _attributes(thing)]
     return _of_text(repr(parts))
+
+
+def table_columns(thing: Any, most: int = _SAMPLE_ITEMS) -> list[Any] | None:
+    """At most so many rows of a table or column whose library keeps the values where attributes do not lead."""
+    libraries = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__} & _TABLES
+    if not libraries or not hasattr(type(thing), "__len__") or not getattr(thing, "shape", True):
+        return None
+    rows = slice(None, None, -(-len(thing) // most) or 1)
+    if "pyarrow" in libraries:
+        parts = getattr(thing, "columns", [thing])
+        return [part[rows].to_pylist() for part in parts] if hasattr(thing, "to_pylist") else None
+    if not hasattr(thing, "__array__"):
+        return None
+    if "pandas" in libraries and thing.ndim == 2:
+        return [column.to_numpy()[rows] for _, column in thing.items()]
+    return [np.asarray(thing)[rows] if "pandas" in libraries else np.asarray(thing[rows])]
 
 
 def _attributes(thing: object) -> list[Any]:

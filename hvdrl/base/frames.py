@@ -2,15 +2,27 @@
 
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from types import FrameType
 
 _PLUMBING = frozenset({"hvdrl", "torch", "contextlib", "copy", "functools", "runpy", "click", "importlib"})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def package_of(frame: FrameType) -> str:
     """The top-level package whose code the frame runs."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_installed(file: object) -> bool:
+    """Whether the file is part of Python or of an installed package, and so not the user's own code."""
+    return "-packages" in str(file) or str(file).startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def in_script(frame: FrameType) -> bool:
+    """Whether the frame runs the user's own code."""
+    return not is_installed(frame.f_code.co_filename) and package_of(frame) not in _PLUMBING
 
 
 def user_frames() -> Iterator[FrameType]:

@@ -3,20 +3,19 @@
 import functools
 import inspect
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 from hvdrl.base import environment
+from hvdrl.base.frames import is_installed
 from hvdrl.base.imports import Callback, ImportWatch
 from hvdrl.base.messages import log
 from hvdrl.errors import SetupError
 
 Wrapper = Callable[..., Any]
 _ABSENT = object()
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Patches:
@@ -141,7 +140,6 @@ def _rebind(usual: str, old: object, new: object) -> None:
         if issubclass(type(module), ModuleType):
             # Not `vars(module)`: that would make a lazy module load itself.
             names = object.__getattribute__(module, "__dict__")
-            file = str(names.get("__file__"))
-            for name in [usual] if "-packages" in file or file.startswith(_STANDARD_LIBRARY) else list(names):
+            for name in [usual] if is_installed(names.get("__file__")) else list(names):
                 if names.get(name) is old:
                     names[name] = new

@@ -32,6 +32,7 @@ class Ask(enum.IntEnum):
     BROADCAST = enum.auto()
     FINISHED = enum.auto()
     FAILED = enum.auto()
+    MEET = enum.auto()
 
 
 # The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
@@ -152,6 +153,22 @@ class Lockstep(Group):
             self._watchdog.transfers.queue(what, cuda.marker(tensor.device))
             break
 
+    def meet(self, what: str, patient: bool) -> bool:
+        """Wait until the active ranks are all here. Returns whether any has had to stand by.
+
+        A `patient` rank stands by while others go on with other collectives. For any other, that is a mismatch.
+        """
+        stood_by = False
+        while True:
+            self._enter()
+            rows = self._exchange(Ask.MEET, what, False, 0, (int(patient), int(stood_by), 0))
+            if self.rank in self.active:
+                self._leave()
+                return any(rows[rank][NOTES + 1] for rank in self.active)
+            self._stand_by(rows)
+            self._leave()
+            stood_by = True
+
     def finish(self) -> None:
         """Stand by until all ranks have finished."""
         while True:
@@ -219,6 +236,9 @@ class Lockstep(Group):
 
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
         requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
+        if len(requests) > 1 and any(request[ASK] != Ask.MEET for request in requests):
+            self.active = [r for r in self.active if not (rows[r][ASK] == Ask.MEET and rows[r][NOTES])]
+            requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
         if any(request[ASK] == Ask.FAILED for request in requests):
             self.failure = RankFailedError(self._share_failures(None))
             raise self.failure

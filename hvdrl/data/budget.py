@@ -16,10 +16,11 @@ class Budget:
         self._report = report
         self.announces = True
         """Whether the first batch is the one to report. An adapter that knows better calls `announce`."""
-        self._batch_known = self._steps_known = False
+        self._batch_known = self._steps_known = self._has_adapter = False
 
-    def batch(self, configured: int) -> int:
+    def batch(self, configured: int, by_loader: bool = False) -> int:
         """How many samples this rank takes per step, where one process would take `configured`."""
+        self._has_adapter = self._has_adapter or not by_loader
         ranks = self._ranks
         split = self._state.options.batch == "split"
         if split and configured % ranks:
@@ -53,15 +54,31 @@ class Budget:
             return configured
         return int(-(-configured // (self._ranks * unit)) * unit)
 
+    def whole_steps(self, library: str) -> None:
+        """For a library whose script decides how long the training is."""
+        if self._state.options.timesteps == "split" and self._ranks > 1:
+            raise UnsupportedError(
+                f"timesteps='split' is not supported for {library}, where hvdrl does not see how many environment "
+                "steps the training takes. Divide its length by hvdrl.size() yourself."
+            )
+
+    @property
+    def steps_ignored(self) -> bool:
+        """Whether `timesteps` has had nothing to divide so far."""
+        return self._state.options.timesteps == "split" and not self._steps_known
+
     def require_honoured(self) -> None:
-        """At the first step: an option that nothing has acted on must not pass in silence."""
+        """At the first step: an option that nothing has acted on must not pass in silence.
+
+        An adapter's offline training may go on under `timesteps`, since an online one may follow.
+        """
         options = self._state.options
         if options.batch == "split" and not self._batch_known:
             raise UnsupportedError(
                 f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
                 "the batch, and this step used neither. Draw batch_size // hvdrl.size() samples yourself."
             )
-        if options.timesteps == "split" and not self._steps_known and not self._batch_known:
+        if self.steps_ignored and not self._has_adapter:
             raise UnsupportedError(
                 f"{call_site()}: timesteps='split' needs an adapter's online training loop, and this step is in "
                 "none. Divide the number of steps by hvdrl.size() yourself."

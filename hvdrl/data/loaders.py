@@ -1,76 +1,108 @@
 """Shards a `DataLoader` whose dataset is the same on every rank."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.frames import call_site
 from hvdrl.base.messages import log, warn
+from hvdrl.base.source import guarded_by_rank
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
+from hvdrl.data import dealing, usage
 from hvdrl.data.budget import Budget
+from hvdrl.data.dealing import count_steps
+from hvdrl.data.overlap import Overlaps
 from hvdrl.data.shards import require_enough
+from hvdrl.errors import UnsupportedError
 
 _ENDLESS = 100_000_000  # A sampler this long is a stream, and its order is not worth sending.
 
 
+class Surroundings(NamedTuple):
+    """What the loaders need from the rest of the job."""
+
+    note: Callable[[str], None]
+    """Adds a line about shards to the start summary."""
+    notice: Callable[[], None]
+    """Brings `JobState.training` up to date."""
+    resume: Callable[[], Callable[[], None] | None]
+    """Takes back the guess that a training has ended, if there was one. Returns a way to make it again."""
+    is_local: Callable[[Any], bool]
+    has_recurrent_model: Callable[[], bool]
+
+
 @dataclass
 class _Known:
+    name: str = "a DataLoader"
     shared: bool = True
     """Whether all ranks hold the same dataset. Once they have not, it is never asked again."""
-    whole: bool = False
+    compared: bool = False
+    evaluated: bool = False
     """Whether the latest pass was an evaluation, which every rank makes over all of it."""
+    passed: bool = False
+    in_pass: bool = False
+    trained: bool = False
+    keeps_length: bool = False
+    """Whether the script has taken its length before the training, and so counts on that many steps."""
     purpose: Literal["training", "evaluation"] | None = None
     """Set where an adapter has said what the loader is for, so that it need not be guessed."""
-
-
-def deal_samples(order: list[Any], size: int, ranks: int, drop_last: bool) -> list[list[list[Any]]]:
-    """Each rank's batches. Step by step they make up one process's batches of `ranks * size`."""
-    steps = count_steps(len(order), size * ranks, drop_last)
-    dealt = []
-    for rank in range(ranks):
-        own = order[: steps * size * ranks][rank::ranks]
-        batches = [own[start : start + size] for start in range(0, len(own), size)]
-        if len(batches) < steps:  # Too few samples were left, and every rank must take as many steps.
-            batches.append([batches[-1].pop() if size > 1 else order[rank]])
-        dealt.append(batches)
-    return dealt
-
-
-def deal_batches(batches: list[Any], ranks: int) -> list[list[Any]]:
-    """For batches that must stay whole. The first ones are repeated to fill the last step."""
-    filled = batches + batches[: -len(batches) % ranks]
-    return [filled[rank::ranks] for rank in range(ranks)]
-
-
-def count_steps(samples: int, size: int, drop_last: bool) -> int:
-    """How many batches of that size the samples make."""
-    return samples // size if drop_last else -(-samples // size)
 
 
 class Loaders:
     """Decides, at each pass over a loader, whether its batches are dealt out among the ranks."""
 
-    def __init__(self, group: Group, state: JobState, budget: Budget, note: Callable[[str], None]) -> None:
-        """`note` adds a line about shards to the start summary."""
+    def __init__(
+        self, group: Group, state: JobState, budget: Budget, overlaps: Overlaps, around: Surroundings
+    ) -> None:
         self._group = group
         self._state = state
         self._budget = budget
-        self._note = note
+        self._overlaps = overlaps
+        self._around = around
         self._known = WeakIdKeyDictionary()
+        self._prints = WeakIdKeyDictionary()  # By dataset: its length and its fingerprint at its first pass.
         self._warned = False
 
     def note_built(self, loader: DataLoader[Any]) -> None:
+        self._around.notice()
+        self._known[loader] = _Known(f"the DataLoader from {call_site(short=True)}")
         if isinstance(loader.dataset, IterableDataset):
-            self._note("an IterableDataset is not divided: give it hvdrl.shard() of its sources")
+            self._around.note("an IterableDataset is not divided: give it hvdrl.shard() of its sources")
         elif self._may_shard(loader):
             self._is_shared(loader)  # Now, so that `len(loader)` is right before the first pass.
+
+    def compare_new(self) -> None:
+        """A collective, as a training starts. From here on `len(loader)` is right for the loaders that exist."""
+        counts: Counter[str] = Counter()
+        new = {}
+        for loader, known in reversed(list(self._known.items())):
+            if not known.compared and not _why_indivisible(loader):
+                counts[known.name] += 1
+                new[known.name, counts[known.name]] = loader
+        ranks = self._group.gather(
+            "compare the loaders", {key: self._print(loader) for key, loader in new.items()}
+        ).values()
+        for key in next(iter(ranks)):
+            if all(key in found for found in ranks):
+                self._decide(new[key], len({found[key] for found in ranks}) == 1)
 
     def index_sampler(self, loader: DataLoader[Any], sampler: Any) -> Any:
         """What the loader draws its indices from, in place of its own sampler."""
@@ -82,96 +114,207 @@ class Loaders:
     def divide(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
         """A collective. Have every pass over this loader dealt out, in any grad mode."""
         known = self._known.setdefault(loader, _Known())
-        known.purpose, known.whole = purpose, False
+        known.purpose, known.evaluated, known.keeps_length = purpose, False, False
+        plain = type(loader.batch_sampler) is BatchSampler
+        reason = _why_indivisible(loader) or ("" if plain else "it makes its own batches")
+        if reason and purpose == "training" and self._state.options.batch == "split":
+            raise UnsupportedError(
+                f"batch='split' cannot divide the batches of {known.name}, because {reason}. "
+                "Divide its batch size by hvdrl.size() yourself, and leave the option out."
+            )
         if self._may_shard(loader) and self._is_shared(loader) and purpose == "evaluation":
-            plain = type(loader.batch_sampler) is BatchSampler or loader.batch_sampler is None
-            known.shared = len(loader.sampler if plain else loader.batch_sampler) >= len(self._group.active)  # type: ignore[arg-type]
+            source = loader.sampler if plain or loader.batch_sampler is None else loader.batch_sampler
+            known.shared = len(source) >= len(self._group.active)  # type: ignore[arg-type]
 
     def length(self, loader: DataLoader[Any], sampler: Any) -> int:
-        known = self._known.get(loader, _Known())
-        if not self._may_shard(loader) or known.whole:
+        self._around.notice()
+        known = self._known.setdefault(loader, _Known())
+        if self._is_before_training(known) and not (known.trained or known.in_pass or known.keeps_length):
+            known.keeps_length = self._state.options.batch == "per_rank" and usage.keeps_length(known.passed)
+        if (
+            self._why_whole(loader, ahead=known.trained and not known.evaluated)
+            or known.keeps_length
+            or known.evaluated
+        ):
             return len(sampler)
-        ranks = len(self._group.active) if known.shared else 1
+        ranks = len(self._group.active) if known.shared and self._state.options.shard else 1
         if type(sampler) is not BatchSampler:
             return count_steps(len(sampler), ranks, False)
         size = self._batch_size(known, sampler)
         return count_steps(len(sampler.sampler), size * ranks, sampler.drop_last)  # type: ignore[arg-type]
 
-    def batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
-        known = self._known.setdefault(loader, _Known())
-        if self._state.training and not known.purpose:
-            known.whole = not torch.is_grad_enabled()
-        if reason := self._why_whole(loader):
+    def start_pass(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+        self._known.setdefault(loader, _Known()).in_pass = True  # `list(loader)` asks for the length next.
+        return self._batches(loader, sampler)
+
+    def _batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+        known = self._known[loader]
+        self._around.notice()
+        end_again = self._around.resume() if known.trained and self._is_before_training(known) else None
+        steps = self._state.steps
+        reason = self._why_whole(loader)
+        known.passed, known.in_pass = True, False
+        if (self._state.training or self._state.steps) and not known.purpose:
+            known.evaluated = not torch.is_grad_enabled()
+        if reason:
             log.debug("loader: not sharded at %s, because %s", call_site(), reason)
-            yield from sampler
+            yield from self._whole(loader, sampler)
             return
         plain = type(sampler) is BatchSampler
         size = self._batch_size(known, sampler) if plain else 0
-        if not self._is_shared(loader):
-            why = "its dataset differs between ranks" if self._state.options.shard else "shard=False is set"
+        if not self._is_shared(loader, final=True):
+            why = "its dataset is each rank's own" if self._state.options.shard else "shard=False is set"
             log.debug("loader: not sharded at %s, because %s", call_site(), why)
-            resized = BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
-            yield from self._counted(known, resized)
+            yield from self._counted(
+                known, BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
+            )
             return
-        group = self._group
-        order = group.broadcast(
-            "shard a DataLoader", list(sampler.sampler if plain else sampler) if group.leads else 0
-        )
-        ranks = len(group.active)
-        require_enough(len(order), ranks, "samples" if plain else "batches", "set shard=False")
-        dealt = deal_samples(order, size, ranks, sampler.drop_last) if plain else deal_batches(order, ranks)
-        self._note(
-            f"a DataLoader's {len(order)} {'samples' if plain else 'batches'}, dealt to {ranks} ranks",
-        )
+        own = self._deal(loader, sampler, size)
         log.debug("loader: sharded at %s, because all ranks hold its dataset", call_site())
-        steps = self._state.steps
-        own = dealt[group.position]
         yield from self._counted(known, own)
         # Workers read ahead, so a short pass can end here before the script has seen its first batch.
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        idle = steps == self._state.steps and len(own) > ahead
-        if idle and not known.purpose and not self._warned and group.leads:
-            self._warned = True
-            warn(
-                "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
-                "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
+        if steps == self._state.steps and len(own) > ahead and not known.purpose:
+            if end_again:
+                end_again()
+            if not self._warned and self._group.leads:
+                self._warned = True
+                warn(
+                    "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
+                    "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
+                )
+
+    def _whole(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
+        """If the pass turns out to go on with a training that seemed to have ended, the rest is dealt out."""
+        known, steps, batches = self._known[loader], self._state.steps, iter(sampler)
+        may_turn = steps and self._is_before_training(known)
+        for batch in batches:
+            yield batch
+            if may_turn and self._state.steps > steps and self._may_shard(loader) and not guarded_by_rank():
+                may_turn = False
+                if self._is_shared(loader, final=True):
+                    rest = self._group.broadcast("shard a DataLoader", list(batches))
+                    deal = (
+                        dealing.deal_rounds
+                        if known.keeps_length or self._state.options.batch == "split"
+                        else dealing.deal_batches
+                    )
+                    yield from self._counted(known, deal(rest, len(self._group.active))[self._group.position])
+
+    def _deal(self, loader: DataLoader[Any], sampler: Any, size: int) -> list[Any]:
+        """A collective. This rank's batches."""
+        group, known, ranks = self._group, self._known[loader], len(self._group.active)
+        plain = type(sampler) is BatchSampler
+        whole_batches = known.keeps_length or self._follows_on(loader, known)
+        own = (
+            (
+                list(sampler.sampler if plain and not whole_batches else sampler),
+                whole_batches,
+                known.keeps_length,
             )
+            if group.leads
+            else None
+        )
+        order, whole_batches, known.keeps_length = group.broadcast("shard a DataLoader", own)
+        noun = "samples" if plain and not whole_batches else "batches"
+        if known.keeps_length:
+            self._around.note(
+                f"{known.name} keeps the {len(order)} steps a pass that the script counted before its optimizer "
+                "was built. Take len(loader) after that, and the ranks divide each pass"
+            )
+            return dealing.deal_rounds(order, ranks)[group.position]
+        if whole_batches:
+            self._around.note(
+                f"{known.name} is in order and may carry state, so each rank gets one stretch of it"
+            )
+            return dealing.deal_stretches(order, ranks, plain and sampler.drop_last)[group.position]
+        require_enough(len(order), ranks, noun, "set shard=False")
+        self._around.note(f"a DataLoader's {len(order)} {noun}, dealt to {ranks} ranks")
+        dealt = (
+            dealing.deal_samples(order, size, ranks, sampler.drop_last)
+            if plain
+            else dealing.deal_batches(order, ranks)
+        )
+        return dealt[group.position]
+
+    def _follows_on(self, loader: DataLoader[Any], known: _Known) -> bool:
+        """Whether each batch may continue the one before. A split batch keeps its rows, and so their order."""
+        if not self._group.leads or known.purpose == "evaluation" or self._state.options.batch == "split":
+            return False
+        in_order = type(loader.sampler) is SequentialSampler
+        return in_order and (self._around.has_recurrent_model() or usage.carries_state())
 
     def _batch_size(self, known: _Known, sampler: BatchSampler) -> int:
         configured = sampler.batch_size
-        return configured if known.purpose == "evaluation" else self._budget.batch(configured)
+        return configured if known.purpose == "evaluation" else self._budget.batch(configured, by_loader=True)
 
     def _counted(self, known: _Known, batches: Iterable[Any]) -> Iterator[Any]:
+        steps = self._state.steps
         for batch in batches:
             if known.purpose != "evaluation":
                 self._state.samples += len(batch) if isinstance(batch, list) else 1
             yield batch
+            known.trained = known.trained or self._state.steps > steps
+
+    def _is_before_training(self, known: _Known) -> bool:
+        together = self._state.distributed and not self._state.training
+        return together and not known.purpose and torch.is_grad_enabled()
 
     def _may_shard(self, loader: DataLoader[Any]) -> bool:
         return not self._why_whole(loader)
 
-    def _why_whole(self, loader: DataLoader[Any]) -> str:
-        """Why this rank would now pass over all of the loader. Empty if it would not."""
+    def _why_whole(self, loader: DataLoader[Any], ahead: bool = False) -> str:
+        """Why this rank would now pass over all of the loader, or would `ahead` in a training. Empty if not."""
         if not self._state.distributed:
             return "this rank is working alone"
+        if self._around.is_local(loader) or self._around.is_local(loader.dataset):
+            return "it was passed to hvdrl.local()"
         if not self._known.get(loader, _Known()).purpose:
-            if not self._state.training:
-                return "training has not started"
+            if not self._state.training and not ahead:
+                return "no training is under way"
             if not torch.is_grad_enabled():
                 return "a pass under torch.no_grad() is taken for an evaluation"
         return _why_indivisible(loader)
 
-    def _is_shared(self, loader: DataLoader[Any]) -> bool:
+    def _is_shared(self, loader: DataLoader[Any], final: bool = False) -> bool:
         """Asked at each pass, because a replay buffer starts out empty on all ranks and then differs."""
         known = self._known.setdefault(loader, _Known())
         known.shared = known.shared and self._state.options.shard
         if known.shared:
-            subset = getattr(loader.sampler, "indices", None)
-            own = len(loader.sampler), fingerprint(loader.dataset), fingerprint(subset)  # type: ignore[arg-type]
-            known.shared = self._group.agree("shard a DataLoader", own)
-            if not known.shared:
-                self._note("a DataLoader's dataset differs between ranks, so each uses all of its own")
+            self._decide(loader, self._group.agree("shard a DataLoader", self._print(loader, final)))
         return bool(known.shared)
+
+    def _decide(self, loader: DataLoader[Any], shared: bool) -> None:
+        known = self._known[loader]
+        known.shared, known.compared = shared, True
+        if not shared:
+            self._around.note("a DataLoader's dataset differs between ranks, so each uses all of its own")
+            subset = getattr(loader.sampler, "indices", None)
+            rows = loader.dataset if subset is None else Subset(loader.dataset, subset)
+            self._overlaps.compare(f"the dataset of {known.name}", rows, loader, loader.dataset)
+
+    def _print(self, loader: DataLoader[Any], final: bool = False) -> tuple[int, ...]:
+        subset = fingerprint(getattr(loader.sampler, "indices", None))
+        return len(loader.sampler), subset, *self._contents(loader.dataset, final)  # type: ignore[arg-type]
+
+    def _contents(self, dataset: Any, final: bool) -> list[int]:
+        """A dataset with code of its own may cache what it reads. So it is read again only if its length changes."""
+        if isinstance(dataset, Subset):
+            return [fingerprint(dataset.indices), *self._contents(dataset.dataset, final)]
+        if isinstance(dataset, ConcatDataset):
+            return [value for part in dataset.datasets for value in self._contents(part, final)]
+        if (
+            type(dataset) is TensorDataset
+            or isinstance(dataset, (list, np.ndarray, torch.Tensor))
+            or not hasattr(type(dataset), "__weakref__")
+        ):
+            return [fingerprint(dataset)]
+        length, found = self._prints.get(dataset, (None, 0))
+        if length != len(dataset):
+            found = fingerprint(dataset)
+            if final:
+                self._prints[dataset] = len(dataset), found
+        return [found]
 
 
 @dataclass
@@ -181,7 +324,7 @@ class _IndexSampler:
     sampler: Any
 
     def __iter__(self) -> Iterator[Any]:
-        return self.loaders.batches(self.loader, self.sampler)
+        return self.loaders.start_pass(self.loader, self.sampler)
 
     def __len__(self) -> int:
         return self.loaders.length(self.loader, self.sampler)

@@ -1,160 +1,193 @@
-"""One rule: until training starts every rank draws the same numbers, and from then on its own."""
+"""One rule: outside a training every rank draws the same numbers, and inside one its own."""
 
-import random
+import hashlib
 import secrets
-import sys
-from collections import defaultdict
-from collections.abc import Iterator
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvdrl.base.frames import call_site
-from hvdrl.base.messages import log
+from hvdrl.base.frames import user_frames
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data import streams
-from hvdrl.data.streams import Globals, Stream, derive
+from hvdrl.data.ledger import Ledger
+from hvdrl.data.streams import Stream, derive
 
-_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+T = TypeVar("T")
+
+# For the process, so that a script gets the same numbers from one job as from a job for each training.
+_ledger = Ledger()
 
 
 class Seeds:
-    """Decides what each seed becomes on this rank, and forks the random streams when training starts."""
+    """Decides what each seed becomes on this rank, and moves the random streams apart and together."""
 
     def __init__(self, group: Group, state: JobState) -> None:
+        """A collective."""
         self.in_child = False
-        self.vector_env_types: list[type] = []
-        """Those whose instances keep their generators in worker processes."""
+        self.lent = 0
+        """How many blocks of `shared` are open."""
         self._group = group
         self._state = state
-        self._shared_depth = 0
-        self._start_pending = False
-        self._forking = False
-        self._named: list[tuple[Any, Stream]] = []  # Generators, under names that ranks have in common.
-        self._prune_at = 1024
+        self._early: list[Stream] | None = None  # During a pause: the streams that were seeded alike.
         self._seeded_vector_envs: set[int] = set()
-        self._apart = WeakIdKeyDictionary()
-        self._entropy = self._share_streams(secrets.randbits(64))
-        self._drawn = 0
+        self._fresh = WeakIdKeyDictionary()
+        self._fresh_count = 0
+        self._draws: Counter[bytes] = Counter()
+        _ledger.add(streams.global_streams())
+        own = (_ledger.lead(), secrets.token_bytes(32), time.time_ns()) if group.rank == 0 else None
+        leaders, self._entropy, self.opened_ns = group.broadcast("share the random streams", own, True)
+        if group.rank:
+            _ledger.follow({name: states for name, states in leaders.items() if name < 0})
 
-    def start_training(self) -> None:
-        if self._shared_depth:
-            self._start_pending = True
-        elif not self._state.training:
-            log.debug("seeds: training starts at %s, and each rank draws its own numbers", call_site())
-            self._state.training = True
-            self._named = [(streams.peek(stream), stream) for stream in streams.existing()]
-            if self._group.rank:
-                self._forking = True
-                self._fork()
-                self._forking = False
+    @property
+    def apart(self) -> bool:
+        """Whether a seed that is given now should lead to this rank's own numbers."""
+        return self._state.training and not self.lent and self._early is None
+
+    def part(self, found: Iterable[Stream] | None) -> None:
+        """Each rank goes its own way. `found` are streams that a search would miss; None skips the search."""
+        if found is not None:
+            _ledger.add([*streams.existing(), *found])
+        _ledger.part(self._group.rank)
+        self._early, self._fresh_count = None, 0
+        self._fresh.clear()
+
+    def rewind(self) -> None:
+        """Come together at the numbers that the ranks had when they parted. It waits for no other rank."""
+        self.end_pause()
+        _ledger.rewind()
+
+    def reunite(self) -> None:
+        """A collective. Come together at rank 0's numbers."""
+        self._early = None
+        own = (_ledger.lead(), self._draws) if self._group.leads else None
+        leaders, self._draws = self._group.broadcast("share the random streams", own)
+        if not self._group.leads:
+            _ledger.follow(leaders)
+
+    def pause(self) -> None:
+        """In a training: take seeds as they are given until `end_pause`. The other streams stay apart."""
+        if self._early is None:
+            self._early = []
+
+    def end_pause(self) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            _ledger.part(self._group.rank, early)
+
+    def seed(
+        self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], own: bool = False
+    ) -> T:
+        """Call `apply` with what the seed should be. `seeded` names the streams that it starts.
+
+        A seed that is `own` was computed from the rank, and stays as it is.
+        """
+        if seed is None and self.in_child:  # Forked siblings would all count alike.
+            return apply(None)
+        result = apply(self.unseeded() if seed is None else seed)
+        commons = [streams.state(stream) for stream in seeded(result)]
+        if self.apart and not own and (seed is None or self._group.rank):
+            result = apply(None if seed is None else derive(seed, self._group.rank))
+        for stream, common in zip(seeded(result), commons, strict=True):
+            _ledger.seeded(stream, common, self.apart, own)
+            if self._early is not None:
+                self._early.append(stream)
+        return result
+
+    def adopt(self, stream: Stream, own: bool = False) -> None:
+        """Take in a stream that was seeded out of hvdrl's sight."""
+        if stream not in _ledger:
+            _ledger.seeded(stream, streams.state(stream), left_alone=own)
+            if self._early is not None:
+                self._early.append(stream)
+            elif self.apart:
+                _ledger.part(self._group.rank, [stream])
 
     def for_rank(self, seed: Any) -> Any:
-        """What a seed that the script gives should be on this rank, at this point."""
-        if self._forking:
-            return seed
-        if self._state.training and not self._shared_depth:
-            keep = seed is None or self._group.rank == 0 or isinstance(seed, _GENERATORS)
-            return seed if keep else derive(seed, self._group.rank)
-        if seed is None and not self.in_child:  # Forked siblings would all count alike.
-            self._drawn += 1
-            return derive([self._entropy, self._drawn], 0)
-        return seed
+        """What a seed should be on this rank, for a generator that is out of reach."""
+        return (
+            derive(seed, self._group.rank) if self.apart and self._group.rank and seed is not None else seed
+        )
 
     def for_workers(self, envs: Any, seed: Any) -> Any:
         """The same for a vector environment's `reset`. Its workers may have started before training did."""
         if seed is None and not self._state.training and id(envs) not in self._seeded_vector_envs:
-            seed = self.for_rank(None)
+            seed = self.unseeded()
         elif seed is not None:
-            each = range(seed, seed + envs.num_envs) if isinstance(seed, int) else seed
-            seed = [None if one is None else self.for_rank(one) for one in each]
+            seed = [*map(self.for_rank, range(seed, seed + envs.num_envs) if isinstance(seed, int) else seed)]
         self._seeded_vector_envs.add(id(envs))
         return seed
-
-    def note_generator(self, made: object, seed: Any) -> None:
-        """Remember a generator that is made during training, so that `shared` can reach it."""
-        if (
-            self._state.training
-            and isinstance(made, np.random.Generator)
-            and not isinstance(seed, _GENERATORS)
-        ):
-            self._named.append((call_site(short=True) if seed is None else repr(seed), made.bit_generator))
-            if len(self._named) > self._prune_at:
-                self._alive()
 
     def fresh(self, owner: object) -> int | None:
         """A seed for something whose generators are out of reach, as in worker processes.
 
-        It is given once per owner, and only where those generators should differ from rank 0's.
+        It is given once per owner and training, and only where those generators should differ from rank 0's.
+        It follows from torch's stream, which a script has to seed anyway if it is to repeat itself.
         """
-        if (
-            not (self._state.training and self._group.rank)
-            or self._shared_depth
-            or self.in_child
-            or owner in self._apart
-        ):
+        if not (self.apart and self._group.rank) or self.in_child or owner in self._fresh:
             return None
-        self._apart[owner] = True
-        return random.getrandbits(31)
+        self._fresh[owner] = True
+        self._fresh_count += 1
+        origin = streams.name_of(_ledger.common(torch.default_generator))
+        return derive([origin, self._fresh_count], self._group.rank, 31)
+
+    def unseeded(self) -> int:
+        """A seed in place of none, which is the same on every rank."""
+        return int.from_bytes(self.chance(4), "little")
+
+    def chance(self, count: int) -> bytes:
+        """Random bytes that are the same on every rank.
+
+        Draws are counted for each call stack, so those that one rank makes alone do not shift the others.
+        """
+        stack = repr([(frame.f_code.co_name, frame.f_lineno) for frame in user_frames()]).encode()
+        place = hashlib.blake2s(stack).digest()
+        self._draws[place] += 1
+        return hashlib.shake_256(self._entropy + place + str(self._draws[place]).encode()).digest(count)
 
     @contextmanager
-    def shared(self) -> Iterator[None]:
-        """Inside, every rank draws from rank 0's streams. Afterwards each goes on with its own."""
-        own_globals = Globals.read()
-        named = self._alive()
-        own = [(stream, streams.state(stream)) for group in named.values() for stream in group]
-        states = {name: list(map(streams.state, group)) for name, group in named.items()}
-        leaders, self._drawn = self._share_streams((states, self._drawn))
-        for name, group in named.items():
-            for stream, state in zip(group, leaders.get(name, []), strict=False):
-                streams.set_state(stream, state)
-        self._shared_depth += 1
+    def alike(self, stream: Stream) -> Iterator[None]:
+        """Inside, this stream gives the same numbers on every rank. It waits for no other rank."""
+        if not self._state.training or self.lent or self._state.suspended or stream in (self._early or ()):
+            yield
+            return
+        own, common = streams.state(stream), _ledger.common(stream)
+        streams.set_state(stream, common)
         try:
             yield
         finally:
-            self._shared_depth -= 1
-            if self._state.training and self._group.rank and not self._shared_depth:
-                own_globals.write()
+            _ledger.advance(stream, streams.state(stream))
+            if streams.name_of(own) != streams.name_of(common):
+                streams.set_state(stream, own)
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """A collective. Inside, every rank draws from rank 0's streams. Afterwards each goes on with its own."""
+        own = self._borrow()
+        self.lent += 1
+        try:
+            yield
+        finally:
+            self.lent -= 1
+            if self._state.training and not self.lent:
                 for stream, state in own:
                     streams.set_state(stream, state)
-            if self._start_pending:
-                self.start_training()
 
     @contextmanager
     def unobserved(self) -> Iterator[None]:
-        """Around work that rank 0 does alone, after which the ranks must still draw alike."""
+        """A collective, around work that the ranks do not all do, after which they must still draw alike."""
         yield
-        if not self._state.training or self._shared_depth:
-            self._drawn = self._share_streams(self._drawn)
+        together = not self._state.training or self.lent
+        if self._group.all("share the random streams", together, everyone=True):
+            self._borrow()
 
-    def _share_streams(self, extra: Any) -> Any:
-        own = (Globals.read(), extra) if self._group.rank == 0 else None
-        leaders, extra = self._group.broadcast("share the random streams", own, everyone=True)
-        if self._group.rank:
-            leaders.write()
-        return extra
-
-    def _fork(self) -> None:
-        rank = self._group.rank
-        for _, stream in self._named:
-            streams.fork(stream, rank)
-        streams.fork_torch(rank)
-        kinds = [kind for base in self.vector_env_types for kind in streams.with_subclasses(base)]
-        for envs in streams.instances(kinds) if kinds else []:
-            if not envs.closed and hasattr(envs, "get_attr"):  # Their generators live in the workers.
-                generators = list(envs.get_attr("np_random"))
-                for generator in generators:
-                    streams.fork(generator.bit_generator, rank)
-                envs.set_attr("np_random", generators)
-
-    def _alive(self) -> dict[Any, list[Stream]]:
-        # Generators take no weak references. Two references are the pair's and the call's own.
-        self._named = [pair for pair in self._named if sys.getrefcount(pair[1]) > 2]
-        self._prune_at = max(1024, 2 * len(self._named))
-        named = defaultdict(list)
-        for name, stream in self._named:
-            named[name].append(stream)
-        return named
+    def _borrow(self) -> list[tuple[Stream, Any]]:
+        own = (_ledger.read(), self._draws) if self._group.rank == 0 else None
+        leaders, self._draws = self._group.broadcast("share the random streams", own, everyone=True)
+        return _ledger.borrow(leaders) if self._group.rank else []

@@ -1,5 +1,6 @@
 """Reads, sets and forks random streams."""
 
+import _random
 import gc
 import random
 import zlib
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random.mtrand import RandomState
+from torch._C import Generator as TorchGenerator
 
-Stream = np.random.BitGenerator | random.Random
+Stream = np.random.BitGenerator | RandomState | random.Random | TorchGenerator
 
 
 class Globals(NamedTuple):
@@ -53,12 +56,27 @@ def derive(seed: Any, rank: int, bits: int = 32) -> int:
     return int(np.random.SeedSequence([*words, rank]).generate_state(1, np.uint64)[0]) >> (64 - bits)
 
 
-def existing() -> list[Stream]:
-    """Every NumPy and Python generator in the process, however it was made, the global ones too."""
-    found = instances([random.Random, *with_subclasses(np.random.BitGenerator)])
-    # `gc.freeze()` hides what exists by then.
-    found += _global_streams()
-    return list({id(stream): stream for stream in found}.values())
+def of(generator: Any) -> Stream:
+    """What holds a generator's state."""
+    return getattr(generator, "bit_generator", generator)
+
+
+def existing(gpu: bool = True) -> list[Stream]:
+    """Every generator that the garbage collector knows, which is all but plain `torch.Generator`s."""
+    kinds = (np.random.BitGenerator, RandomState, TorchGenerator)
+    found = instances([random.Random, *(kind for base in kinds for kind in with_subclasses(base))])
+    found += global_streams(gpu)  # `gc.freeze()` hides what exists by then.
+    inner = {id(stream._bit_generator) for stream in found if isinstance(stream, RandomState)}
+    return [stream for stream in found if id(stream) not in inner]
+
+
+def global_streams(gpu: bool = True) -> list[Stream]:
+    """Python's, NumPy's, torch's, and that of this rank's GPU. A worker process must not ask for the last."""
+    found = [vars(random)["_inst"], np.random.mtrand._rand, torch.default_generator]
+    if gpu and torch.cuda.is_available():
+        index = torch.cuda.current_device()  # It starts CUDA, which makes the generators.
+        found.append(torch.cuda.default_generators[index])
+    return found
 
 
 def instances(kinds: Iterable[type]) -> list[Any]:
@@ -69,56 +87,55 @@ def instances(kinds: Iterable[type]) -> list[Any]:
 
 def with_subclasses(kind: type) -> list[type]:
     """The class and all that derive from it, however deep."""
-    children: list[type] = kind.__subclasses__()
+    children: list[type] = type.__subclasses__(kind)
     return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
 def state(stream: Stream) -> Any:
     """The stream's state, for `set_state`."""
+    if isinstance(stream, TorchGenerator):
+        return stream.get_state().numpy().tobytes()
+    if isinstance(stream, RandomState):
+        return stream.get_state(legacy=False)
     return stream.getstate() if isinstance(stream, random.Random) else stream.state
 
 
 def set_state(stream: Stream, value: Any) -> None:
     """Put the stream back to what `state` gave."""
-    if isinstance(stream, random.Random):
+    if isinstance(stream, TorchGenerator):
+        stream.set_state(torch.frombuffer(bytearray(value), dtype=torch.uint8))
+    elif isinstance(stream, RandomState):
+        stream.set_state(value)
+    elif isinstance(stream, random.Random):
         stream.setstate(value)
     else:
         stream.state = value
 
 
-def peek(stream: Stream) -> int:
-    """The stream's next bits, which identify it. It does not advance."""
-    before = state(stream)
-    bits = stream.getrandbits(64) if isinstance(stream, random.Random) else stream.random_raw(2).tolist()
-    set_state(stream, before)
-    return derive(bits, 0, 63)
+def name_of(value: Any) -> int:
+    """A number for a state, which is the same in every process."""
+    if isinstance(value, dict):
+        return zlib.crc32(repr([name_of(part) for part in value.values()]).encode())
+    if isinstance(value, (bytes, np.ndarray)):
+        return zlib.crc32(bytes(value))
+    return zlib.crc32(repr(value).encode())
 
 
 def fork(stream: Stream, rank: int) -> None:
     """Move a stream to a state that follows from its own and the rank, so order does not matter."""
-    set_state(stream, state(type(stream)(derive(peek(stream), rank, 63))))
-
-
-def fork_torch(rank: int) -> None:
-    """Fork torch's streams, on the CPU and on this rank's GPU."""
-    generators = [torch.default_generator]
-    if torch.cuda.is_available():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    for generator in generators:
-        fork_generator(generator, rank)
-
-
-def fork_generator(generator: torch.Generator, rank: int) -> None:
-    """Do what `fork` does, for a generator of torch's."""
-    generator.manual_seed(derive(generator.get_state().numpy().tobytes(), rank))
+    if isinstance(stream, TorchGenerator):
+        TorchGenerator.manual_seed(stream, derive(state(stream), rank))
+    elif isinstance(stream, RandomState):
+        fork(stream._bit_generator, rank)
+        set_state(stream, state(stream) | {"has_gauss": 0})
+    elif isinstance(stream, random.Random):
+        _random.Random.seed(stream, derive(derive(_random.Random.getrandbits(stream, 64), 0, 63), rank, 63))
+        vars(stream)["gauss_next"] = None
+    else:
+        stream.state = type(stream)(derive(derive(stream.random_raw(2).tolist(), 0, 63), rank, 63)).state
 
 
 def fork_globals(rank: int) -> None:
     """Fork the global streams of Python, NumPy and torch."""
-    for stream in _global_streams():
+    for stream in global_streams():
         fork(stream, rank)
-    fork_torch(rank)
-
-
-def _global_streams() -> list[Stream]:
-    return [vars(random)["_inst"], np.random.mtrand._rand._bit_generator]

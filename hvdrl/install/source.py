@@ -46,7 +46,7 @@ def unpack(sdist: Path, folder: Path) -> Path:
 
 
 def patch(source: Path, torch_version: str, cuda: bool) -> None:
-    """Raise the C++ standard to what torch's headers need, drop the debug information, and do without distutils."""
+    """Fit the build to today's torch, Python and Open MPI, and have the launcher give all ranks one hash seed."""
     torch_standard = 20 if Version(torch_version).release >= (2, 14) else 17
     edits = [
         ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
@@ -56,6 +56,12 @@ def patch(source: Path, torch_version: str, cuda: bool) -> None:
             "horovod/runner/js_run.py",
             "from distutils.spawn import find_executable",
             "from shutil import which as find_executable",
+        ),
+        # Ranks then list a set of strings in one order. Only their launcher is in time to see to that.
+        (
+            "horovod/runner/launch.py",
+            "def run_commandline():\n",
+            "def run_commandline():\n    os.environ['PYTHONHASHSEED'] = os.environ.get('PYTHONHASHSEED') or '0'\n",
         ),
     ]
     # Open MPI 5 reads these flags only with two dashes.

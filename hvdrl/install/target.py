@@ -17,7 +17,7 @@ from hvdrl.errors import SetupError
 from hvdrl.install import toolkit
 
 # Raise this when a patch or a build variable changes, so that cached wheels are rebuilt.
-RECIPE = 2
+RECIPE = 3
 NO_MPI = "nompi"
 
 INSTALL = "Run `hvdrl install-horovod`, which builds it for the installed torch."

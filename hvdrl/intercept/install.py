@@ -1,28 +1,38 @@
 """The list of all that a job's core patches, in the groups in which the job turns them on.
 
-Two more modules are not on it. `exits` serves a job that lasts until the process exits, or that has failed, and
-`horovodrun` runs in the launcher's process.
+Three more modules are not on it. `exits` serves a job that lasts until the process exits, or that has failed,
+`horovodrun` runs in the launcher's process, and `spawning` is a tool of the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch.optim import Optimizer
 
 from hvdrl.base.patches import Patches
+from hvdrl.base.state import JobState
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
 from hvdrl.host.devices import Hardware
+from hvdrl.host.workers import Workers
 from hvdrl.intercept import (
+    backward,
+    children,
     clipping,
     console,
+    draws,
+    entropy,
     files,
+    generators,
     graphs,
     loaders,
     modules,
+    normalisers,
     optimizers,
     processes,
     script_mlflow,
     seeds,
+    splitters,
     tensorboard,
     wandb,
 )
@@ -30,6 +40,8 @@ from hvdrl.report.files import Files
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
 from hvdrl.sync.engine import Engine
+from hvdrl.sync.sameness import Sameness
+from hvdrl.sync.statistics import Statistics
 
 
 def reporting(patches: Patches, reports: Reports, rank: int, automatic: bool) -> None:
@@ -52,24 +64,42 @@ def one_process(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
     optimizers.count_steps(patches, stepped)
 
 
-def steps(patches: Patches, engine: Engine) -> None:
+def steps(patches: Patches, engine: Engine, sameness: Sameness) -> None:
     """Every step uses the mean of the ranks' gradients, and starts from the same model."""
     clipping.install(patches, engine.clipping)
     graphs.Graphs(patches, engine.reducer, engine.replaying)
     optimizers.install(patches, engine)
-    if (
-        engine.discovery
-    ):  # Last: those above import torch's compiler, which keeps the `Module.__init__` that it finds.
+    backward.install(patches, sameness)
+    # Last: those above import torch's compiler, which keeps the `Module.__init__` that it finds.
+    if engine.discovery:
         modules.install(patches, engine.discovery)
 
 
-def rank(patches: Patches, hardware: list[Hardware], number: int, own_seeds: Seeds) -> None:
-    """A rank keeps to its part of the host and to its own random numbers, also while it works alone."""
+def rank(
+    patches: Patches, hardware: list[Hardware], number: int, state: JobState, workers: Workers
+) -> Callable[[Any], None]:
+    """A rank keeps to its part of the host, and its children follow it. See `children` for the result."""
     processes.install(patches, hardware, number)
-    seeds.install(patches, own_seeds)
+    return children.install(patches, number, state, workers)
 
 
-def data(patches: Patches, saved: Files, sharded: Loaders) -> None:
-    """The ranks read different samples, and leave one set of files."""
+def chance(
+    patches: Patches, own_seeds: Seeds, notice: Callable[[], None], restart: Callable[[], None]
+) -> Callable[[], None]:
+    """Random numbers are alike outside a training, and a rank's own inside. See `draws` for the result."""
+    seeding = seeds.Seeding(own_seeds, notice, restart)
+    seeds.install(patches, seeding)
+    generators.install(patches, seeding)
+    entropy.install(patches, seeding)
+    splitters.install(patches, seeding)
+    return draws.install(patches, notice)
+
+
+def data(
+    patches: Patches, saved: Files, sharded: Loaders, statistics: Statistics, notice: Callable[[], None]
+) -> Callable[[Iterable[Any]], None]:
+    """The ranks read different samples, and leave one set of files. See `normalisers` for the result."""
     files.install(patches, saved)
     loaders.install(patches, sharded)
+    modules.before_drawing(patches, notice)
+    return normalisers.install(patches, statistics)

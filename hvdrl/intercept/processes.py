@@ -1,10 +1,8 @@
 """Keeps a rank to its part of the host while a job lasts: its threads, its children and its GPU's renderer."""
 
-import multiprocessing.spawn
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
@@ -12,6 +10,8 @@ from threadpoolctl import threadpool_limits
 from hvdrl.base.patches import Patches
 from hvdrl.host import children, devices, egl
 from hvdrl.host.devices import Hardware, thread_share
+from hvdrl.host.workers import OnArrival
+from hvdrl.intercept.spawning import send_to_spawned
 
 
 def install(patches: Patches, hardware: list[Hardware], rank: int) -> None:
@@ -46,7 +46,7 @@ def follow_gpu(patches: Patches, index: int) -> None:
         original(thread)
 
     patches.wrap(threading.Thread, "start", start)
-    _call_in_spawned(patches, devices.pin_when_cuda_starts)
+    send_to_spawned(patches, "gpu", lambda: OnArrival(devices.pin_when_cuda_starts))
 
 
 def _tie_children(patches: Patches) -> None:
@@ -64,25 +64,6 @@ def _tie_children(patches: Patches) -> None:
         return pid
 
     patches.wrap(os, "fork", fork)
-    _call_in_spawned(patches, children.die_with_parent, when=from_main_thread)
-
-
-def _call_in_spawned(
-    patches: Patches, function: Callable[[], None], when: Callable[[], bool] = lambda: True
-) -> None:
-    """Have the processes that are spawned from now on call this before anything else."""
-
-    def preparation(original: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-        return original(name) | ({f"hvdrl.{function.__name__}": _OnArrival(function)} if when() else {})
-
-    patches.wrap(multiprocessing.spawn, "get_preparation_data", preparation)
-
-
-class _OnArrival:
-    """Calls its function when it is unpickled."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return self._function, ()
+    send_to_spawned(
+        patches, "tie", lambda: OnArrival(children.die_with_parent) if from_main_thread() else None
+    )

@@ -1,63 +1,122 @@
 """The functions that seed Python, NumPy, torch and Gymnasium, or that make a generator."""
 
 import random
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import ModuleType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.random._generator import Generator
+from numpy.random.mtrand import RandomState
 
+from hvdrl.base.frames import package_of
 from hvdrl.base.patches import Patches
+from hvdrl.data import streams
 from hvdrl.data.seeds import Seeds
+from hvdrl.data.streams import Stream
 from hvdrl.report.provenance import Provenance
 
+T = TypeVar("T")
 
-def install(patches: Patches, seeds: Seeds) -> None:
-    """Pass each seed through `seeds`."""
-    inside = False
+_GENERATORS = (Generator, np.random.BitGenerator, RandomState)
 
-    def seed_with(keyword: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal inside
-        if inside:  # Such as torch.manual_seed calling torch.cuda.manual_seed_all.
-            return original(*args, **kwargs)
-        seed, inside = args[0] if args else kwargs.pop(keyword, None), True
+
+class Seeding(threading.local):
+    """Passes seeds through `Seeds`, each once: one function that seeds often calls another."""
+
+    def __init__(self, seeds: Seeds, notice: Callable[[], None], restart: Callable[[], None]) -> None:
+        """`notice` is called before any seed, and `restart` before that of a global stream."""
+        self.seeds, self.notice, self.restart = seeds, notice, restart
+        self.busy = False
+
+    def __call__(
+        self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], own: bool = False
+    ) -> T:
+        if self.busy or isinstance(seed, _GENERATORS):
+            return apply(seed)
+        self.notice()
+        self.busy = True
         try:
-            result = original(seeds.for_rank(seed), *args[1:], **kwargs)
+            return self.seeds.seed(apply, seed, seeded, own)
         finally:
-            inside = False
-        seeds.note_generator(result[0] if isinstance(result, tuple) else result, seed)
-        return result
+            self.busy = False
 
-    def new_generator(original: Callable[..., None], generator: random.Random, x: Any = None) -> None:
-        # An unseeded one is left alone: `tempfile` names its files from one.
-        original(generator, x if x is None else seeds.for_rank(x))
+
+def caller() -> FrameType:
+    """The innermost frame that is not hvdrl's."""
+    frame = sys._getframe(1)
+    while package_of(frame) == "hvdrl" and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def install(patches: Patches, seeding: Seeding) -> None:
+    """Pass each seed through `seeding`."""
+
+    def seed_global(
+        keyword: str, part: slice, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        seed = args[0] if args else kwargs.pop(keyword, None)
+        if not seeding.busy:
+            seeding.restart()
+        seeded = streams.global_streams(not seeding.seeds.in_child)[part]
+        return seeding(lambda seed: original(seed, *args[1:], **kwargs), seed, lambda _: seeded)
+
+    def seed_torch_by_chance(original: Callable[[], int]) -> int:
+        def apply(seed: int | None) -> int:
+            return original() if seed is None else torch.manual_seed(seed).initial_seed()
+
+        return seeding(apply, None, lambda _: streams.global_streams(not seeding.seeds.in_child)[2:])
+
+    def seed_python(
+        original: Callable[..., None], stream: random.Random, a: Any = None, *rest: Any, **k: Any
+    ) -> None:
+        if stream is vars(random)["_inst"] or (a is None and _is_pythons(caller())):
+            return original(stream, a, *rest, **k)
+        seeding(lambda seed: original(stream, seed, *rest, **k), a, lambda _: [stream])
 
     def reset_async(original: Callable[..., Any], envs: Any, seed: Any = None, *a: Any, **k: Any) -> Any:
-        return original(envs, seeds.for_workers(envs, seed), *a, **k)
+        seeding.notice()
+        return original(envs, seeding.seeds.for_workers(envs, seed), *a, **k)
+
+    def np_random(original: Callable[..., Any], seed: Any = None) -> Any:
+        return seeding(original, seed, lambda made: [streams.of(made[0])])
 
     def patch_vector_env(module: ModuleType) -> None:
-        seeds.vector_env_types.append(module.AsyncVectorEnv)
         patches.wrap(module.AsyncVectorEnv, "reset_async", reset_async)
 
-    def patch_seeding(module: ModuleType) -> None:
-        patches.wrap_everywhere(module, "np_random", partial(seed_with, "seed"))
-
-    for module, name, keyword in [
-        (random, "seed", "a"),
-        (np.random, "seed", "seed"),
-        (np.random, "default_rng", "seed"),
-        (torch.random, "manual_seed", "seed"),
-        (torch, "manual_seed", "seed"),  # torch's compiler puts a wrapper of its own on this one.
-        (torch.cuda.random, "manual_seed", "seed"),
-        (torch.cuda.random, "manual_seed_all", "seed"),
+    for module, name, keyword, part in [
+        (random, "seed", "a", slice(0, 1)),
+        (np.random, "seed", "seed", slice(1, 2)),
+        (torch.random, "manual_seed", "seed", slice(2, 4)),
+        (
+            torch,
+            "manual_seed",
+            "seed",
+            slice(2, 4),
+        ),  # torch's compiler puts a wrapper of its own on this one.
+        (torch.cuda.random, "manual_seed", "seed", slice(3, 4)),
+        (torch.cuda.random, "manual_seed_all", "seed", slice(3, 4)),
     ]:
-        patches.wrap_everywhere(module, name, partial(seed_with, keyword))
-    patches.wrap(random.Random, "__init__", new_generator)
+        patches.wrap_everywhere(module, name, partial(seed_global, keyword, part))
+    patches.wrap(torch, "seed", seed_torch_by_chance)
+    patches.wrap(random.Random, "seed", seed_python)
     for library in ("gymnasium", "gym"):
-        patches.when_imported(f"{library}.utils.seeding", patch_seeding)
+        patches.when_imported(
+            f"{library}.utils.seeding", lambda m: patches.wrap_everywhere(m, "np_random", np_random)
+        )
         patches.when_imported(f"{library}.vector.async_vector_env", patch_vector_env)
+
+
+def _is_pythons(frame: FrameType) -> bool:
+    """Whether Python itself makes this generator. `tempfile` names its files from one."""
+    if package_of(frame) == "random" and frame.f_back:
+        frame = frame.f_back
+    return package_of(frame) in sys.stdlib_module_names
 
 
 def record(patches: Patches, provenance: Provenance) -> None:

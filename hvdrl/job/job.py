@@ -17,23 +17,26 @@ from hvdrl.base.state import JobState
 from hvdrl.comm import world
 from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
+from hvdrl.data.extent import Stack
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
 from hvdrl.errors import UnsupportedError
 from hvdrl.intercept import install
 from hvdrl.job import counters, ending
+from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
 from hvdrl.job.registry import Registry
+from hvdrl.job.trainings import Trainings
 from hvdrl.options import Options
 from hvdrl.report.files import Files
 from hvdrl.report.reports import Reports
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
-from hvdrl.sync.engine import Engine, Events
-from hvdrl.sync.walk import Roots, walk
+from hvdrl.sync.engine import Engine
+from hvdrl.sync.walk import Roots, visit, walk
 
 
 class Job:
-    """The parts that need other ranks (`engine`, `seeds`, `files`, `loaders`) are None in one process."""
+    """The parts that need other ranks (`ranks`, and those that it holds) are None in one process."""
 
     def __init__(self, options: Options, automatic: bool = True) -> None:
         """A job that is not `automatic` only serves explicit calls, such as `DistributedOptimizer`."""
@@ -48,7 +51,9 @@ class Job:
         self.reports = Reports(self.world, self.group, self.state, automatic)
         self.run = self.reports.run
         self.budget = Budget(self.state, self.reports.batch)
+        self.ranks: Ranks | None = None
         self.engine: Engine | None = None
+        self.trainings: Trainings | None = None
         self.seeds: Seeds | None = None
         self.files: Files | None = None
         self.loaders: Loaders | None = None
@@ -58,15 +63,14 @@ class Job:
         self._distributing = layer_of(self.patches)  # Those that pause while a rank works alone.
         self._registry = Registry(self.patches, speaks=self.group.rank == 0)
         self._stepped = False
-        self._holding_start = False
         self._debugging = ExitStack()
 
-    def open(self) -> None:
-        """A collective. Patch what the job needs to hear of."""
+    def open(self, outside: Stack = ()) -> None:
+        """A collective. Patch what the job needs to hear of. `outside` is the code that the job is a part of."""
         self._follow_debug_option()
         install.reporting(self.patches, self.reports, self.group.rank, self.automatic)
         if self.world:
-            self._join_ranks(self.world)
+            self._join_ranks(self.world, outside)
         else:
             install.one_process(self.patches, self._count_lone_step)
         if self.automatic:
@@ -124,29 +128,27 @@ class Job:
 
     def attach(self, roots: Roots, strict: bool = True) -> None:
         """Distribute whatever can be reached from these, starting from rank 0's values."""
-        if self.engine and self.state.distributed:
-            self.engine.admit(self.find(roots), strict)
-            if self.engine.optimizers():
-                self.start_training()
+        if self.ranks and self.state.distributed:
+            self.ranks.attach(visit(roots, self._registry.parts), strict)
 
     def start_training(self) -> None:
         """From here on each rank draws its own random numbers."""
-        if self.seeds and self.state.distributed and not self._holding_start:
-            self.seeds.start_training()
+        if self.trainings:
+            self.trainings.start()
 
     @contextmanager
-    def before_training(self) -> Iterator[None]:
-        """Inside, an optimizer that is built does not start the training."""
-        before, self._holding_start = self._holding_start, True
-        try:
-            yield
-        finally:
-            self._holding_start = before
+    def inner_call(self) -> Iterator[None]:
+        """Around a decorated function inside this job. What it trains ends with it, as in a job of its own."""
+        trainings = self.trainings
+        before = trainings and (self.state.steps, trainings.count)
+        yield
+        if trainings and before != (self.state.steps, trainings.count):
+            trainings.end()
 
     def pool(self) -> None:
         """Merge the normalisers and report the episodes. Every replica check does so too."""
         if self.engine and self.state.distributed:
-            self.engine.replicas.merge_normalisers()
+            self.engine.replicas.statistics.merge()
         if not self.state.on_the_side:
             self._pooled()
 
@@ -182,31 +184,33 @@ class Job:
         if self.state.options.debug:
             self._debugging.enter_context(messages.debug_output())
 
-    def _join_ranks(self, connection: world.World) -> None:
-        lockstep, note = connection.lockstep, self.reports.summary.note
+    def _join_ranks(self, connection: world.World, outside: Stack) -> None:
         connection.watchdog.on_abort = partial(ending.record, connection, self.run)
-        if lockstep.rank == 0:
+        if self.group.rank == 0:
             versions.warn_of_untested_torch()
-        replayed = partial(note, "graphs", "captured steps sum through torch.distributed, inside the graph")
-        events = Events(
-            self.start_training, self._on_first_step, self._checked, replayed, self._registry.is_local
-        )
-        self.engine = Engine(lockstep, self.state, events, self.automatic)
-        install.steps(self._distributing, self.engine)
+        note = self.reports.summary.note
+        owner = Owner(self.state, note, self._registry.is_local, self._on_first_step, self._checked)
         if self.automatic:
-            self.seeds = Seeds(lockstep, self.state)
-            self.files = Files(lockstep)
-            self.loaders = Loaders(lockstep, self.state, self.budget, partial(note, "shards"))
-            install.rank(self.patches, connection.hardware, lockstep.rank, self.seeds)
-            install.data(self._distributing, self.files, self.loaders)
+            self.ranks = ranks = AutomaticRanks(
+                connection, owner, self._distributing, self.patches, self.budget, outside
+            )
+            self.trainings, self.seeds, self.files, self.loaders = (
+                ranks.trainings,
+                ranks.seeds,
+                ranks.files,
+                ranks.loaders,
+            )
+        else:
+            self.ranks = Ranks(connection, owner, self._distributing)
+        self.engine = self.ranks.engine
 
     def _counters(self) -> Mapping[str, Any]:
         return counters.stored(self.state, self.reports, self.engine)
 
     def _restored(self, things: Mapping[str, Any]) -> None:
         if self.engine:
-            self.engine.replicas.track_normalisers(things)
-            self.engine.replicas.rebase_normalisers(things)
+            self.engine.replicas.statistics.track(found := self.find(things.items()) | dict(things))
+            self.engine.replicas.statistics.rebase(found)
 
     def _count_lone_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling():
@@ -219,17 +223,15 @@ class Job:
             self._stepped = True
 
     def _on_first_step(self, in_use: Iterable[Any]) -> None:
-        assert self.engine is not None
+        assert self.ranks is not None
         self._registry.require_working(in_use)
         if self._stepped:
             return
         self._stepped = True
         self.budget.require_honoured()
         self.checkpoints.require_honoured()
-        if self.state.training or not self.automatic:
-            self.engine.reducer.warn_if_identical()
-        self.start_training()
-        self.reports.start(self.engine.optimizers(), self.state.samples)
+        self.ranks.audit.sameness.compare_first()
+        self.reports.start(self.ranks.engine.optimizers(), self.state.samples)
 
     def _pooled(self) -> None:
         for merge in self.on_pool:
@@ -243,13 +245,8 @@ class Job:
         self.reports.speed.report(self.state.steps, self.state.samples)
 
     def _finish(self, expected_work: bool) -> None:
-        if self.engine and self.world:
+        if self.engine:
             self.engine.close()
-            if uneven := self.world.lockstep.uneven_sums:
-                self.reports.summary.note(
-                    "uneven",
-                    f"{uneven} steps were taken after some rank had finished; all now hold rank 0's model",
-                )
         else:
             self._checked()
         for callback in self.on_close:
@@ -261,6 +258,12 @@ class Job:
                 "No optimizer stepped in this job, so hvdrl distributed nothing. It works through "
                 "torch.optim.Optimizer.step(), in the rank's own process."
             )
+        if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:
+            warn("timesteps='split' has had no effect: it divides online training, and this job had none.")
+        if self.trainings:
+            self.trainings.finish()
+        if self.ranks:
+            self.ranks.audit.findings.repeat()
         if stepped or expected_work or self.run.opened:
             self.run.end("FINISHED", seconds=None)
 

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 from hvdrl.comm import world
+from hvdrl.data import extent
 from hvdrl.errors import Failure
 from hvdrl.host import exits
 from hvdrl.intercept.exits import on_exit_call
@@ -50,7 +51,10 @@ def alone() -> Iterator[None]:
 def drawing_alike_after() -> AbstractContextManager[None]:
     """A collective, around work that only some ranks do, which may draw random numbers before training."""
     job = current()
-    return job.seeds.unobserved() if job and job.seeds and job.state.distributed else nullcontext()
+    if not (job and job.seeds and job.trainings and job.state.distributed):
+        return nullcontext()
+    job.trainings.notice()
+    return job.seeds.unobserved()
 
 
 @contextmanager
@@ -62,7 +66,7 @@ def running(values: Mapping[str, Any]) -> Iterator[Job]:
     job = _new_job(values)
     with _pushed(job):
         try:
-            job.open()
+            job.open(extent.here())
             yield job
         except BaseException as error:
             if os.getpid() == job.pid:

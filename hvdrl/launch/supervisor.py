@@ -47,9 +47,10 @@ class _Launch:
         self._grace = grace
         # The ranks' stderr is a pipe, so a progress bar learns the terminal's width from here.
         width = {"COLUMNS": str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
+        hashing = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}  # Whoever built this Horovod.
         self._launcher = subprocess.Popen(
             [*python_command("hvdrl.intercept.horovodrun"), *launcher_arguments, *rank_command],
-            env=width | dict(os.environ) | {exits.SUPERVISOR: exits.identify(psutil.Process())},
+            env=width | dict(os.environ) | hashing | {exits.SUPERVISOR: exits.identify(psutil.Process())},
             start_new_session=True,
         )
 

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from hvdrl.data import streams
-from hvdrl.sync import normalisers
+from hvdrl.sync import local, normalisers
 from hvdrl.sync.copies import parameters
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -79,7 +79,7 @@ def unfold(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
 
 def is_shared(thing: Any) -> bool:
     """Whether the replica check has made it the same on all ranks, so that one copy will do."""
-    return isinstance(thing, (Module, Optimizer))
+    return isinstance(thing, (Module, Optimizer)) and not local.is_any_of(thing)
 
 
 def layout(things: Mapping[str, Any]) -> dict[str, str]:
@@ -102,14 +102,12 @@ def read(thing: Any) -> Any:
     """The thing's state, as plain data and tensors."""
     if hasattr(thing, "state_dict"):
         return thing.state_dict()
-    if normalisers.is_normaliser(thing):
+    if normalisers.has_usual_names(thing):
         moments = normalisers.read(thing)
         return moments.samples, moments.mean, moments.var
     if isinstance(thing, torch.Generator):
         return thing.get_state()
-    if isinstance(thing, np.random.RandomState):
-        return thing.get_state(legacy=False)
-    return streams.state(_stream(thing)) if isinstance(thing, _GENERATORS) else thing
+    return streams.state(streams.of(thing)) if isinstance(thing, _GENERATORS) else thing
 
 
 def write(thing: Any, state: Any) -> None:
@@ -119,12 +117,12 @@ def write(thing: Any, state: Any) -> None:
         state._metadata = getattr(thing.state_dict(), "_metadata", None)
     if hasattr(thing, "state_dict"):
         thing.load_state_dict(state)
-    elif normalisers.is_normaliser(thing):
+    elif normalisers.has_usual_names(thing):
         normalisers.write(thing, normalisers.Moments(samples=state[0], mean=state[1], var=state[2]))
-    elif isinstance(thing, (torch.Generator, np.random.RandomState)):
+    elif isinstance(thing, torch.Generator):
         thing.set_state(state)
     elif isinstance(thing, _GENERATORS):
-        streams.set_state(_stream(thing), state)
+        streams.set_state(streams.of(thing), state)
     elif isinstance(thing, Tensor):
         thing.data.copy_(state)
     elif isinstance(thing, np.ndarray):
@@ -136,14 +134,8 @@ def write(thing: Any, state: Any) -> None:
 
 def fork(thing: Any, rank: int) -> None:
     """Give a generator numbers of its own, on a rank that has taken another's state."""
-    if isinstance(thing, torch.Generator):
-        streams.fork_generator(thing, rank)
-    elif isinstance(thing, _GENERATORS):
-        streams.fork(_stream(thing), rank)
-
-
-def _stream(generator: Any) -> streams.Stream:
-    return generator if isinstance(generator, random.Random) else generator._bit_generator
+    if isinstance(thing, _GENERATORS):
+        streams.fork(streams.of(thing), rank)
 
 
 def _is_live(thing: Any) -> bool:
@@ -151,7 +143,7 @@ def _is_live(thing: Any) -> bool:
     return (
         hasattr(thing, "state_dict")
         or isinstance(thing, _GENERATORS)
-        or normalisers.is_normaliser(thing)
+        or normalisers.has_usual_names(thing)
         or (isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf)
     )
 

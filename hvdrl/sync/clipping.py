@@ -40,14 +40,18 @@ class Clipping:
         finally:
             self._clipping = False
         for gradients in averaged:
-            gradients.seal()
+            gradients.guard()
 
     def for_norm(self, given: list[Tensor]) -> list[Tensor]:
         """The tensors whose norm to take. It is given gradients, so their parameters have to be looked up."""
         if self._clipping:
             return given
         owners = {id(p.grad): p for o in self._optimizers() for p in parameters(o) if p.grad is not None}
-        params, _ = self._average([owners[id(t)] for t in given if id(t) in owners], "take the norm of")
+        params, averaged = self._average(
+            [owners[id(t)] for t in given if id(t) in owners], "take the norm of"
+        )
+        for gradients in averaged:
+            gradients.guard()
         means = [param.grad for param in params if param.grad is not None]
         return means + [tensor for tensor in given if id(tensor) not in owners]
 
@@ -59,7 +63,7 @@ class Clipping:
             self._reducer.average(tracked.gradients, f"unscale {tracked.label}", scaled=True)
         yield
         if tracked:
-            tracked.gradients.seal()
+            tracked.gradients.guard()
 
     def _average(self, params: list[Tensor], verb: str) -> tuple[list[Tensor], list[FlatGradients]]:
         """Returns the parameters that any rank has listed, and the buffers that hold their gradients."""

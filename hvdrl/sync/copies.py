@@ -51,7 +51,8 @@ class Difference:
         if lines:
             raise SyncError(
                 f"The ranks have built different models.\n{_listing(lines)}\n"
-                "Their sizes must not depend on a rank's own data; hvdrl.gather() lets ranks agree on one."
+                "Their sizes must not depend on a rank's own data or random numbers. Agree on a size with "
+                "hvdrl.gather(), or draw it inside `with hvdrl.same_random():`."
             )
 
     def require_same_values(self, keys: Iterable[str], advice: str) -> None:
@@ -110,9 +111,12 @@ def compare(
     return difference
 
 
-def send(group: Group, things: Mapping[str, Any], keys: list[str]) -> None:
-    """Overwrite those things with the leader's, a bounded number of bytes at a time."""
-    keys = list(keys)
+def send(group: Group, things: Mapping[str, Any], keys: list[str]) -> list[tuple[Tensor, float]]:
+    """Overwrite those things with the leader's, a bounded number of bytes at a time.
+
+    Returns the tensors that this rank has lost, each with its distance from the leader's, relative to their size.
+    """
+    keys, lost = list(keys), []
     while keys:
         batch, size = [], 0
         while keys and size < _BATCH_BYTES:
@@ -121,7 +125,17 @@ def send(group: Group, things: Mapping[str, Any], keys: list[str]) -> None:
         values = group.broadcast("receive rank 0's model", list(map(_export, batch)) if group.leads else None)
         if not group.leads:
             for thing, value in zip(batch, values, strict=True):
+                if isinstance(thing, Tensor):
+                    lost.append((thing, _distance(thing, value)))
                 _overwrite(thing, value)
+    return lost
+
+
+def _distance(own: Tensor, leaders: Tensor) -> float:
+    a, b = (
+        t.detach().to_dense().cpu().to(torch.promote_types(t.dtype, torch.float32)) for t in (own, leaders)
+    )
+    return float((a - b).norm() / max(a.norm(), b.norm()))
 
 
 def _measure(thing: Any) -> tuple[str, int]:
@@ -184,13 +198,14 @@ def _place(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
     return tree_map_only(_Placed, lambda sent: sent.tensor if sent.on_host else sent.tensor.to(device), state)
 
 
-def make_equal(group: Group, things: Mapping[str, Any], difference: Difference) -> None:
-    """Send whatever differs, and the hyperparameters of the optimizers that all ranks have."""
-    send(group, things, difference.values)
+def make_equal(group: Group, things: Mapping[str, Any], difference: Difference) -> list[tuple[Tensor, float]]:
+    """`send` whatever differs, and the hyperparameters of the optimizers that all ranks have."""
+    lost = send(group, things, difference.values)
     shared = [key for key in next(iter(difference.prints.values())) if key not in difference.lonely]
     for key in shared:
         if isinstance(things[key], Optimizer) and key not in difference.shapes:
             settings.adopt_leaders(group, things[key])
+    return lost
 
 
 def _listing(lines: list[str]) -> str:

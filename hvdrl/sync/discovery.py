@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from hvdrl.base.frames import call_site
 from hvdrl.comm.group import Group
+from hvdrl.sync import local
 
 
 class Discovery:
@@ -59,6 +60,8 @@ class Discovery:
     def _roots(self) -> dict[str, Module]:
         alive = {label: module for label, ref in self._made if (module := ref()) is not None}
         alive = {label: m for label, m in alive.items() if "_modules" in vars(m) and not self._is_local(m)}
+        own = local.ids()
+        alive = {label: module for label, module in alive.items() if id(module) not in own}
         inner = {id(child) for module in alive.values() for child in module.children()}
         return {
             label: module

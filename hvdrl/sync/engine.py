@@ -1,7 +1,7 @@
 """Makes optimizers distributed. The optimizer objects stay as they are."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +15,18 @@ from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.errors import UnsupportedError
 from hvdrl.host import devices
-from hvdrl.sync import finite, settings
+from hvdrl.sync import finite, local, settings
 from hvdrl.sync.capture import Capture
 from hvdrl.sync.clipping import Clipping
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
+from hvdrl.sync.flat import FlatGradients
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
+from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.tracked import Tracked
 from hvdrl.sync.tuning import StepTuning, gains_from_foreach
-from hvdrl.sync.walk import stack_roots, walk
+from hvdrl.sync.walk import stack_roots, trainable, visit
 
 _EARLY_CHECKS = (10, 100)  # Most faults show at once, and should not have to wait for `check_every`.
 _HELD = 64
@@ -36,11 +38,20 @@ Closure = Callable[..., Any]
 class Events:
     """What the job wants to hear of. Each is called on all active ranks, so it may use collectives."""
 
-    optimizer_built: Callable[[], None]
-    first_step: Callable[[Iterable[Any]], None]
-    """After each new optimizer. It gets the modules and optimizers that the running code can reach."""
+    building: Callable[[], None]
+    """Before a new optimizer is compared with the other ranks'."""
+    built: Callable[[Optimizer], None]
+    stepping: Callable[[Optimizer], None]
+    """It, and the next, must use no collective."""
+    stepped: Callable[[Optimizer], None]
+    first_step: Callable[[Mapping[str, Any]], None]
+    """After each new optimizer. It gets all that the running code can reach, by path."""
+    rates_differ: Callable[[], bool]
+    """Returns whether it has found and reported the cause."""
     checked: Callable[[], None]
-    replayed: Callable[[], None]
+    note: Callable[[str, str], None]
+    """A line for the start summary."""
+    own_gradients: Callable[[FlatGradients, list[Any]], None]
     is_local: Callable[[Any], bool]
     """Not an event: whether a module holds a rank's own state, and is no part of the model."""
 
@@ -48,7 +59,9 @@ class Events:
 class Engine:
     """Tracks the job's optimizers, and has each step wait for the mean of the ranks' gradients."""
 
-    def __init__(self, lockstep: Lockstep, state: JobState, events: Events, automatic: bool) -> None:
+    def __init__(
+        self, lockstep: Lockstep, state: JobState, events: Events, statistics: Statistics, automatic: bool
+    ) -> None:
         """With `automatic`, every optimizer is distributed; otherwise those passed to `track` by force."""
         self._state = state
         self._lockstep = lockstep
@@ -58,14 +71,15 @@ class Engine:
         self._count = 0
         self._warned_of_settings = False
         self._looked_around = False
+        self._checked_at = 0
         self.newest_optimizer_step = 0
         """The step at which the newest optimizer was built. The early checks count from it."""
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
         self.tuning = StepTuning()
         self.discovery = Discovery(events.is_local) if automatic else None
-        self.replicas = Replicas(lockstep, self.discovery)
-        self.reducer = Reducer(lockstep, state, self.replicas.name)
+        self.replicas = Replicas(lockstep, self.discovery, statistics)
+        self.reducer = Reducer(lockstep, state, self.replicas.name, events.own_gradients)
         self.clipping = Clipping(self.reducer, self.optimizers, self.track)
 
     def optimizers(self) -> list[Optimizer]:
@@ -85,6 +99,8 @@ class Engine:
             if compress and not tracked.gradients.compress:
                 tracked.gradients = self.reducer.gradients_of(params, compress)
             return tracked
+        if self._trains_alone(optimizer):
+            return None
         _require_supported(optimizer, params)
         if self.reducer.capture:
             raise UnsupportedError(
@@ -120,6 +136,39 @@ class Engine:
     def synchronize(self, optimizer: Optimizer) -> None:
         if tracked := self.track(optimizer):
             self.reducer.average(tracked.gradients, f"synchronize {tracked.label}")
+            tracked.gradients.guard()
+
+    def release_local(self) -> None:
+        """Stop averaging for the optimizers whose parameters the script has just declared local."""
+        for optimizer in filter(self._trains_alone, self.optimizers()):
+            self.reducer.forget(self._tracked.pop(id(optimizer)).gradients)
+
+    def meet(self, what: str, patient: bool) -> None:
+        """A collective. A `patient` rank stands by for those that still train, and then all take rank 0's model."""
+        if not self._lockstep.meet(what, patient):
+            return
+        own = (
+            self._state.steps,
+            self.newest_optimizer_step,
+            self._count,
+            self.replicas.rounds,
+            self.reducer.count,
+        )
+        most = map(max, zip(*self._lockstep.gather("count the steps", own).values(), strict=True))
+        (
+            self._state.steps,
+            self.newest_optimizer_step,
+            self._count,
+            self.replicas.rounds,
+            self.reducer.count,
+        ) = most
+        self._take_leaders()
+        self._looked_around = False
+
+    def settle(self) -> None:
+        """A collective, at the end of a training. It is a replica check, unless there has just been one."""
+        if self._lockstep.any("end a training", self._checked_at != self._state.steps):
+            self.check("at the end of a training")
 
     def trust(self, optimizer: Optimizer) -> None:
         """Take edits made since `synchronize` to be the same on all ranks. Without it, the step averages."""
@@ -151,22 +200,25 @@ class Engine:
         found = self._lockstep.gather("compare the models", self.reducer.device_faults()).values()
         if origins := [origin for own in found for origin in own]:
             raise finite.error(origins)
-        self.replicas.check(when or f"after step {self._state.steps}")
-        log.debug("check: the ranks hold one model %s", when or f"after step {self._state.steps}")
-        self._held = [{}, self._held[0]]
+        when = when or f"after step {self._state.steps}"
+        self.replicas.check(when)
+        log.debug("check: the ranks hold one model %s", when)
+        self._held, self._checked_at = [{}, self._held[0]], self._state.steps
         self._events.checked()
 
     def close(self) -> None:
         """Wait for the other ranks to finish, and leave all with one model."""
         self._lockstep.finish()
         self.replicas.admit("share a model", {})
-        if self._lockstep.uneven_sums:
-            self.replicas.take_leaders()
+        self._take_leaders()
         self.check("at the end of the job")
 
     def note_built(self, optimizer: Optimizer) -> None:
-        if self.track(optimizer, late=False):
-            self._events.optimizer_built()
+        if self._automatic and not self._trains_alone(optimizer):
+            if not self.reducer.capture:
+                self._events.building()
+            self.track(optimizer, late=False)
+            self._events.built(optimizer)
 
     def note_new_group(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._tracked:
@@ -177,6 +229,8 @@ class Engine:
         tracked = self.track(optimizer)
         if tracked is None:
             return None
+        if not self.reducer.capture:
+            self._events.stepping(optimizer)
         if closure is None:
             self._synchronize(optimizer, tracked)
         else:  # An optimizer may read its settings before it calls the closure.
@@ -206,6 +260,7 @@ class Engine:
 
     def _count_step(self, optimizer: Optimizer) -> None:
         self._hold(optimizer)
+        self._events.stepped(optimizer)
         steps = self._state.steps = self._state.steps + 1
         if (
             steps % self._state.options.check_every == 0
@@ -219,16 +274,32 @@ class Engine:
         for optimizer in capture.optimizers:
             if id(optimizer) not in self._tracked:  # It was captured in an earlier job.
                 self.track(optimizer, force=True, late=False)
+            self._events.stepping(optimizer)
         what = f"replay {capture.name}, which holds: {capture.sums[0]}"
         flags = Notes.of(False, self._lockstep.exchange_notes(what, (0, 0, self._news()))).flags
         if capture.optimizers:
             self._catch_up(flags)
-        self._events.replayed()
+        self._events.note("graphs", "captured steps sum through torch.distributed, inside the graph")
         self.reducer.note_replay(capture)
         yield
         self._lockstep.watch_queued(what, capture.wires)
         for optimizer in capture.optimizers:
             self._count_step(optimizer)
+
+    def _trains_alone(self, optimizer: Optimizer) -> bool:
+        if alone := local.trains_alone(optimizer):
+            self._events.note("local", f"each rank trains its own model with one {type(optimizer).__name__}")
+        return alone
+
+    def _take_leaders(self) -> None:
+        if uneven := self._lockstep.uneven_sums:
+            self.replicas.take_leaders()
+            self._events.note(
+                "uneven",
+                f"{uneven} steps were taken after some rank had finished; all now hold rank 0's model",
+            )
+            if len(self._lockstep.active) == self._lockstep.size:
+                self._lockstep.uneven_sums = 0
 
     def _hold(self, optimizer: Optimizer) -> None:
         held = self._held[0]
@@ -259,19 +330,22 @@ class Engine:
     def _look_around(self) -> None:
         """At the first step after a new optimizer, when the script has built all that it trains with."""
         self._looked_around = True
-        found = walk(stack_roots()) if self._automatic else {}
+        found = visit(stack_roots()) if self._automatic else {}
         if self._automatic:
-            self.replicas.learn_names(found, better=True)
-            self.replicas.track_normalisers(found)
-        self._events.first_step(found.values())
+            self.replicas.learn_names(trainable(found), better=True)
+            self.replicas.statistics.track(found)
+        self._events.first_step(found)
 
     def _agree_on_settings(self, optimizer: Optimizer, tracked: Tracked) -> None:
         differed = settings.adopt_leaders(self._lockstep, optimizer)
-        if differed and not self._warned_of_settings and self._lockstep.leads:
-            self._warned_of_settings = True
+        if not differed or self._lockstep.any("agree on learning rates", self._warned_of_settings):
+            return
+        self._warned_of_settings = True
+        if not self._events.rates_differ() and self._lockstep.leads:
             warn(
                 f"The ranks disagree on {tracked.label}'s {', '.join(differed)}; rank {self._lockstep.rank}'s "
-                "settings are used. If a scheduler follows a metric, give it hvdrl.mean(metric)."
+                "settings are used. If a scheduler follows a metric, give it hvdrl.mean(metric). If the ranks are in "
+                "different iterations, after a `break` on their own data, agree on that with hvdrl.any()."
             )
 
 

@@ -23,9 +23,8 @@ class Origin(NamedTuple):
     tensor: str
 
 
-def may_be_broken(flat: Tensor) -> bool:
-    """One pass over a host buffer. A sum that merely overflows is a false alarm."""
-    total = flat.sum().item()
+def may_be_broken(total: complex) -> bool:
+    """From the sum of a host buffer, which takes one pass. A sum that merely overflows is a false alarm."""
     return not (math.isfinite(total.real) and math.isfinite(total.imag))
 
 

@@ -21,6 +21,7 @@ from hvdrl.sync.buffer import Buffer
 from hvdrl.sync.finite import DeviceLog
 
 ABSENT, DENSE, SPARSE = range(3)
+_GPU_GUARDS = 6
 _GRAD = operator.attrgetter("grad")
 
 
@@ -44,17 +45,36 @@ class FlatGradients:
         self._copied: dict[int, weakref.ref[Tensor]] = {}  # By position, as are the next two.
         self._adopted: dict[int, weakref.ref[Tensor]] = {}
         self._versions: dict[int, int] = {}
+        self._guarded: list[int] | None = None
+        self._guards = 0
+        self._edited = False
 
     def params(self) -> list[Tensor | None]:
         return [ref() for ref in self._refs]
 
     def seal(self) -> None:
         """Record that the gradients, as they are now, are the same on every rank."""
-        self.fresh = True
+        self.fresh, self._guarded = True, None
         for buffer in self.buffers:
             buffer.seal()
         if self._copied:
             self._versions = {index: grad._version for index, grad in self._copies().items()}
+
+    def guard(self) -> None:
+        """`seal` them before the script gets to see them. It may write through `.data`, which no version shows.
+
+        Reading a GPU's would stall the step, so those are read only at first, and doubted for good if edited.
+        """
+        self._guards += 1
+        if self.logs and (
+            self._edited or self._guards > _GPU_GUARDS or cuda.is_capturing(self.logs[0].device)
+        ):
+            self.seal()
+            self.fresh = not self._edited
+        else:
+            digest = self._digest()
+            self.seal()
+            self._guarded = digest
 
     def is_averaged(self, params: Sequence[Tensor | None]) -> bool:
         if not self.fresh or not all(buffer.averaged for buffer in self.buffers):
@@ -69,7 +89,22 @@ class FlatGradients:
                     return False
             elif not kind or grad.is_sparse or grad.data_ptr() != self._pointers[index]:
                 return False
+        if (before := self._guarded) is not None:
+            if self._digest() != before:
+                self._edited = True
+                return False
+            self.seal()
+            self._guarded = before
         return True
+
+    def _digest(self) -> list[int]:
+        copies = self._copies()
+        _copy([self.views[index] for index in copies], list(copies.values()))  # type: ignore[misc]
+        # Whole numbers, so that no change is lost to rounding.
+        return [
+            int(buffer.flat.view(torch.int16 if buffer.flat.element_size() < 4 else torch.int32).sum())
+            for buffer in self.buffers
+        ]
 
     def gather(self, params: Sequence[Tensor | None]) -> bytes:
         """Put the gradients into the buffers, with zeros for missing ones. Returns each one's kind."""

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdrl.base.fingerprint import checksum
 from hvdrl.base.frames import call_site
-from hvdrl.base.messages import warn
 from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import NO_NOTES, Lockstep, Summed
 from hvdrl.comm.transports import Rows
@@ -46,15 +44,21 @@ class Notes(NamedTuple):
 class Reducer:
     """Owns the flat buffers, and runs each sum."""
 
-    def __init__(self, lockstep: Lockstep, state: JobState, name: Callable[[Tensor | None], str]) -> None:
+    def __init__(
+        self,
+        lockstep: Lockstep,
+        state: JobState,
+        name: Callable[[Tensor | None], str],
+        own_gradients: Callable[[FlatGradients, list[Any]], None],
+    ) -> None:
+        """`own_gradients` sees them before each average, with the sum of each buffer that is on the host."""
+        self.count = 0
+        """How many sets of buffers there have been. A set's number is part of its headers."""
         self._state = state
-        self.expect_distinct = True
-        """Whether the next gradients are the job's first, which should differ between ranks."""
+        self._own_gradients = own_gradients
         self._lockstep = lockstep
         self._name = name
         self._sets: list[FlatGradients] = []
-        self._count = 0
-        self._first_digest: int | None = None
         self._covers: dict[tuple[int, ...], Cover] = {}
         self._suspects: dict[FlatGradients, list[finite.Origin]] = {}
         self._committed: dict[finite.DeviceLog, None] = {}  # Since the last check.
@@ -72,9 +76,13 @@ class Reducer:
         for found in self._sets:
             if list(map(id, found.params())) == ids and found.compress == compress:
                 return found
-        self._count += 1
-        self._sets.append(FlatGradients(params, self._count, compress))
+        self.count += 1
+        self._sets.append(FlatGradients(params, self.count, compress))
         return self._sets[-1]
+
+    def forget(self, gradients: FlatGradients) -> None:
+        self._sets = [found for found in self._sets if found is not gradients]
+        self._covers.clear()
 
     def cover(self, params: Sequence[Tensor]) -> Cover:
         """Few buffers that together hold these parameters; none if no optimizer trains any of them."""
@@ -243,33 +251,17 @@ class Reducer:
                 f"{call_site()}: this step is part of a CUDA graph whose capture hvdrl did not see begin, so its "
                 "replays would not be averaged. Capture it with torch.cuda.graph, inside the job and in this thread."
             )
-        if self.expect_distinct and not self.capture:
-            self.expect_distinct = False
-            self._first_digest = _digest(gradients)
+        totals = [buffer.flat.sum().item() for buffer in gradients.buffers if not buffer.log]
+        if not self.capture:
+            self._own_gradients(gradients, totals)
         if scaled:
             return kinds, None
         for log in logs:
             log.scan()
-        if any(finite.may_be_broken(buffer.flat) for buffer in gradients.buffers if not buffer.log):
+        if any(map(finite.may_be_broken, totals)):
             index = finite.first_broken(gradients.views)
             if index is not None:
                 return kinds, finite.Origin(
                     self._state.steps + 1, self._lockstep.rank, self._name(params[index])
                 )
         return kinds, None
-
-    def warn_if_identical(self) -> None:
-        """Called on all ranks at the first step."""
-        digests = list(self._lockstep.gather("compare the first gradients", self._first_digest).values())
-        if digests[0] is not None and len(digests) > 1 and len(set(digests)) == 1 and self._lockstep.leads:
-            warn(
-                "All ranks computed exactly the same first gradient, so they seem to train on the same samples "
-                "and more ranks add nothing. Give each its part with hvdrl.shard(), or add hvdrl.rank() to the "
-                "seed of the generator that draws the samples."
-            )
-
-
-def _digest(gradients: FlatGradients) -> int | None:
-    """None for all zeros, which says nothing about the data."""
-    flats = [buffer.flat for buffer in gradients.buffers]
-    return sum(map(checksum, flats)) if any(flat.count_nonzero() for flat in flats) else None

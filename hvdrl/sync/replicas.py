@@ -1,18 +1,23 @@
 """The job's model: everything that must be the same on all ranks, and the check that it is."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hvdrl.base.fingerprint import checksum
 from hvdrl.base.messages import warn
 from hvdrl.comm.group import Group
-from hvdrl.sync import copies, normalisers
+from hvdrl.sync import copies, local, normalisers
 from hvdrl.sync.discovery import Discovery
+from hvdrl.sync.overwrites import Overwrites
+from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.walk import stack_roots, walk
 
 _DRIFT = (
@@ -28,12 +33,14 @@ class Replicas:
     Ranks free objects at different times, so only keys that every rank still has are compared.
     """
 
-    def __init__(self, group: Group, discovery: Discovery | None) -> None:
+    def __init__(self, group: Group, discovery: Discovery | None, statistics: Statistics) -> None:
+        self.statistics = statistics
+        self.rounds = 0
+        """How many times things have been admitted. It is part of their keys."""
         self._group = group
         self._discovery = discovery
         self._members: dict[str, Callable[[], Any]] = {}
-        self._normalisers: dict[str, tuple[Callable[[], Any], normalisers.Moments | None]] = {}
-        self._rounds = 0
+        self._overwrites = Overwrites(group)
         self._names = WeakIdKeyDictionary()
         self._admitted = WeakIdKeyDictionary()  # Not all of a member: a module can gain parts later.
 
@@ -44,7 +51,7 @@ class Replicas:
         the things. What has been admitted is not sent again, since that would hide a drift.
         """
         found = self._discovery.take(self._group, what) if self._discovery else {}
-        self._rounds += 1
+        self.rounds += 1
         self.learn_names({**found, **things}, better=False)
         members = {id(ref()) for ref in self._members.values()}
         # Optimizers first: their parameters are matched by position, whatever holds them.
@@ -52,72 +59,39 @@ class Replicas:
         new = {}
         for label, thing in labelled:
             if isinstance(thing, Optimizer) or id(thing) not in members:
-                new[f"{self._rounds}:{label}"] = thing
+                new[f"{self.rounds}:{label}"] = thing
             if id(thing) not in members and isinstance(thing, (Module, Optimizer, Tensor)):
-                self._members[f"{self._rounds}:{label}"] = weakref.ref(thing)
+                self._members[f"{self.rounds}:{label}"] = weakref.ref(thing)
                 members.add(id(thing))
         pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
+        own = local.ids() - _trained(new.values())
         pieces: dict[str, Any] = {
             key: piece
             for key, piece in copies.unique(pairs).items()
-            if isinstance(piece, (Tensor, Optimizer)) and piece not in self._admitted
+            if isinstance(piece, (Tensor, Optimizer)) and piece not in self._admitted and id(piece) not in own
         }
         difference = copies.compare(self._group, what, pieces, self.names() if pieces else {})
-        named = tuple(f"{self._rounds}:{label}" for label in things) if strict else ()
+        named = tuple(f"{self.rounds}:{label}" for label in things) if strict else ()
         wrong = [key for key in difference.shapes if isinstance(pieces[key], (Parameter, Optimizer))]
         wrong += [
             key for key in difference.lonely + difference.shapes if key.startswith(named) and key not in wrong
         ]
         if wrong:
             self._explain(pieces, what, wrong)
-        copies.make_equal(self._group, pieces, difference)
+        self._note_lost(copies.make_equal(self._group, pieces, difference), difference, new.values())
         for key, piece in pieces.items():
             if key not in difference.lonely:
                 self._admitted[piece] = True
         self._resend_initialised(pieces)
-        self.track_normalisers(things)
+        self.statistics.track({**_normalisers_in(found), **things})
         sent = [
             key for key in difference.values if isinstance(pieces[key], Tensor) and pieces[key].requires_grad
         ]
         return [difference.name(key) for key in sent]
 
-    def track_normalisers(self, things: Mapping[str, Any]) -> None:
-        known = {id(ref()) for ref, _ in self._normalisers.values()}
-        new = {
-            f"{self._rounds}:{path}": thing
-            for path, thing in things.items()
-            if normalisers.is_normaliser(thing) and id(thing) not in known
-        }
-        ranks = self._group.gather(
-            "compare normalisers", {key: normalisers.read(n) for key, n in new.items()}
-        )
-        for key, thing in new.items():
-            if all(key in found for found in ranks.values()):
-                own = ranks[self._group.rank][key]
-                agreed = all(own.equals(found[key]) for found in ranks.values())
-                self._normalisers[key] = _reference(thing), own if agreed else None
-
-    def merge_normalisers(self) -> None:
-        alive = {key: thing for key, (ref, _) in self._normalisers.items() if (thing := ref()) is not None}
-        ranks = self._group.gather(
-            "merge normalisers", {key: normalisers.read(n) for key, n in alive.items()}
-        )
-        for key, thing in alive.items():
-            if all(key in found for found in ranks.values()):
-                ref, base = self._normalisers[key]
-                normalisers.write(thing, normalisers.merge(base, (found[key] for found in ranks.values())))
-                self._normalisers[key] = ref, normalisers.read(thing)
-
-    def rebase_normalisers(self, things: Mapping[str, Any]) -> None:
-        """These have just been overwritten with the leader's."""
-        ids = set(map(id, things.values()))
-        for key, (ref, _) in self._normalisers.items():
-            if id(ref()) in ids:
-                self._normalisers[key] = ref, normalisers.read(ref())
-
     def check(self, when: str) -> None:
         """Raise if trained parameters or optimizer state differ. Make everything else equal."""
-        self.merge_normalisers()
+        self.statistics.merge()
         pieces = self._pieces()
         difference = copies.compare(self._group, "compare the models", pieces, {})
         optimizers = [piece for piece in pieces.values() if isinstance(piece, Optimizer)]
@@ -134,13 +108,24 @@ class Replicas:
         if drifted:
             named = copies.compare(self._group, "name the differences", pieces, self.names(deep=True))
             named.require_same_values(drifted, f"This was found {when}. {_DRIFT}")
-        copies.send(self._group, pieces, difference.values)
+        lost = copies.send(self._group, pieces, difference.values)
+        expected = (
+            {id(buffer) for norm in self.modules(_NormBase) for buffer in norm.buffers()} if lost else set()
+        )
+        self._overwrites.report([entry for entry in lost if id(entry[0]) not in expected], self.names)
 
     def take_leaders(self) -> None:
         """Replace everything by the leader's, after ranks took different numbers of steps."""
-        self.merge_normalisers()
+        self.statistics.merge()
         pieces = self._pieces()
         copies.make_equal(self._group, pieces, copies.compare(self._group, "take rank 0's model", pieces, {}))
+
+    def modules(self, kinds: type | tuple[type, ...]) -> Iterator[Module]:
+        """The model's modules of these kinds."""
+        for _, member in self._alive():
+            yield from (
+                (m for m in member.modules() if isinstance(m, kinds)) if isinstance(member, Module) else ()
+            )
 
     def learn_names(self, things: Mapping[str, Any], better: bool) -> None:
         """Name each piece after what holds it. A module's name for a parameter beats an optimizer's."""
@@ -178,7 +163,26 @@ class Replicas:
     def _pieces(self) -> dict[str, Any]:
         """Optimizers come first: a parameter's key must not depend on whether its module is still alive."""
         members = sorted(self._alive(), key=lambda member: not isinstance(member[1], Optimizer))
-        return copies.unique(pair for key, thing in members for pair in copies.pieces(key, thing))
+        own = local.ids()
+        members = [
+            (key, thing)
+            for key, thing in members
+            if not (isinstance(thing, Optimizer) and local.trains_alone(thing))
+        ]
+        own -= _trained(thing for _, thing in members) if own else set()
+        pairs = (pair for key, thing in members for pair in copies.pieces(key, thing))
+        return copies.unique(pair for pair in pairs if id(pair[1]) not in own)
+
+    def _note_lost(
+        self, lost: list[tuple[Tensor, float]], difference: copies.Difference, new: Iterable[Any]
+    ) -> None:
+        """A tensor that equals another is a copy, such as a target network's."""
+        checksums = Counter(entry.checksum for entry in difference.prints[self._group.active[0]].values())
+        for tensor, distance in lost:
+            if checksums[checksum(tensor)] == 1:
+                self._overwrites.note_new(tensor, distance)
+        for optimizer in (thing for thing in new if isinstance(thing, Optimizer)):
+            self._overwrites.note_trained(copies.parameters(optimizer))
 
     def _explain(self, pieces: Mapping[str, Any], what: str, keys: list[str]) -> None:
         copies.compare(self._group, what, pieces, self.names(deep=True)).require_same_shapes(keys)
@@ -206,8 +210,16 @@ class Replicas:
             )
 
 
-def _reference(thing: object) -> Callable[[], Any]:
-    try:
-        return weakref.ref(thing)
-    except TypeError:
-        return lambda: thing
+def _trained(things: Iterable[Any]) -> set[int]:
+    return {
+        id(param) for thing in things if isinstance(thing, Optimizer) for param in copies.parameters(thing)
+    }
+
+
+def _normalisers_in(modules: Mapping[str, Module]) -> dict[str, Module]:
+    return {
+        path: inner
+        for label, module in modules.items()
+        for path, inner in module.named_modules(prefix=label)
+        if normalisers.is_normaliser(inner)
+    }

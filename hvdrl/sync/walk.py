@@ -1,14 +1,18 @@
 """Finds modules, optimizers, tensors and normalisers by following attributes, and names them by path."""
 
+import re
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from hvdrl.base.frames import user_frames
+from hvdrl.base.frames import in_script, user_frames
 from hvdrl.sync.normalisers import is_normaliser
 
 Roots = Iterable[tuple[str, Any]]
@@ -16,6 +20,8 @@ Roots = Iterable[tuple[str, Any]]
 _DEPTH = 14
 _WIDTH = 512  # A longer container holds data.
 _VISITS = 200_000
+_FEW, _PROBES = 4, 500
+_TORCH = (torch.Tensor, torch.optim.Optimizer, torch.nn.Module)
 _LEAVES = (
     str,
     bytes,
@@ -35,7 +41,26 @@ _OPAQUE = frozenset(
 
 
 def walk(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: []) -> dict[str, Any]:
-    """Each thing under its shortest path. The order depends on the objects alone, so ranks agree on it.
+    """The modules, optimizers, tensors and normalisers of a `visit`."""
+    return trainable(visit(roots, parts))
+
+
+def trainable(things: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that may be part of a model."""
+    return {
+        path: thing
+        for path, thing in things.items()
+        if issubclass(type(thing), _TORCH) or is_normaliser(thing)
+    }
+
+
+def torch_generators(things: Mapping[str, Any]) -> list[Any]:
+    """The garbage collector does not know of these."""
+    return [thing for thing in things.values() if issubclass(type(thing), torch._C.Generator)]
+
+
+def visit(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: []) -> dict[str, Any]:
+    """Each object under its shortest path. The order depends on the objects alone, so ranks agree on it.
 
     A module stands for its submodules, parameters and buffers. `parts` names what attributes do not show.
     """
@@ -44,25 +69,34 @@ def walk(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: []) 
     queue = deque((path, thing, 0) for path, thing in roots)
     while queue and len(seen) < _VISITS:
         path, thing, depth = queue.popleft()
-        kind = type(thing)  # Not isinstance, which would wake lazy proxies.
-        if (
-            issubclass(kind, _LEAVES)
-            or id(thing) in seen
-            or str(kind.__module__).partition(".")[0] in _OPAQUE
-        ):
+        if id(thing) in seen or _is_leaf(thing):
             continue
         seen[id(thing)] = thing
-        if issubclass(kind, (torch.Tensor, torch.optim.Optimizer)):
-            found.setdefault(path, thing)
-            continue
-        if issubclass(kind, torch.nn.Module) or is_normaliser(thing):
-            found.setdefault(path, thing)
-            if not issubclass(kind, torch.nn.Module):
-                continue
-        if depth < _DEPTH:
+        if path not in found or not issubclass(type(found[path]), _TORCH):  # Two frames may use one name.
+            found[path] = thing
+        if depth < _DEPTH and not issubclass(type(thing), (torch.Tensor, torch.optim.Optimizer)):
             queue.extend((path + step, child, depth + 1) for step, child in _children(thing))
             queue.extend((f"{path}.<{n}>", part, depth + 1) for n, part in enumerate(parts(thing)))
     return found
+
+
+def attributes(thing: object) -> list[tuple[str, Any]]:
+    """Those that it stores, read without calling its code."""
+    slots = [name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ())]
+    found = []
+    for name in ["__dict__", *(name for name in slots if not name.startswith("__"))]:
+        with suppress(AttributeError):
+            value = object.__getattribute__(thing, name)
+            found += list(value.items()) if name == "__dict__" else [(name, value)]
+    return found
+
+
+def reference(thing: object) -> Callable[[], Any]:
+    """A weak one, if the thing takes one."""
+    try:
+        return weakref.ref(thing)
+    except TypeError:
+        return lambda: thing
 
 
 def stack_roots() -> Roots:
@@ -72,6 +106,13 @@ def stack_roots() -> Roots:
         yield from _variables(frame.f_locals)
     for scope in scopes.values():
         yield from _variables(scope)
+
+
+def script_variables() -> dict[str, Any]:
+    """Those of the user's own running code, without the libraries'."""
+    frames = list(filter(in_script, user_frames()))
+    scopes = [*(frame.f_globals for frame in frames), *(frame.f_locals for frame in reversed(frames))]
+    return {name: value for scope in scopes for name, value in _variables(scope)}
 
 
 def function_roots(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Roots:
@@ -108,21 +149,44 @@ def _children(thing: Any) -> Iterator[tuple[str, Any]]:
                 if name not in _MODULE_INTERNALS and not isinstance(value, torch.Tensor):
                     yield f"{dot}.{name}", value
     elif issubclass(kind, dict):
-        if dict.__len__(thing) <= _WIDTH:
+        if dict.__len__(thing) <= _WIDTH and not _is_data(list(dict.values(thing)), dict.keys(thing)):
             for position, (key, value) in enumerate(list(dict.items(thing))):
                 yield f"[{key!r}]" if isinstance(key, (str, int)) else f"[#{position}]", value
     elif issubclass(kind, (list, tuple)):
-        if len(thing) <= _WIDTH:
+        if len(thing) <= _WIDTH and not _is_data(thing):
             yield from ((f"[{index}]", value) for index, value in enumerate(thing))
     else:
-        slots = [name for cls in kind.__mro__ for name in getattr(cls, "__slots__", ())]
-        for name in ["__dict__", *(name for name in slots if not name.startswith("__"))]:
-            try:
-                value = object.__getattribute__(thing, name)
-            except AttributeError:
-                continue
-            pairs = list(value.items()) if name == "__dict__" else [(name, value)]
-            yield from ((f".{key}", child) for key, child in pairs)
+        yield from ((f".{key}", child) for key, child in attributes(thing))
+
+
+def _is_leaf(thing: object) -> bool:
+    kind = type(thing)  # Not isinstance, which would wake lazy proxies.
+    return issubclass(kind, _LEAVES) or str(kind.__module__).partition(".")[0] in _OPAQUE
+
+
+def _is_data(items: Sequence[Any], keys: Iterable[Any] = ()) -> bool:
+    """Whether it is a row of like things, such as episodes, of which the first and the last hold only numbers."""
+    if len(items) <= _FEW or len(set(map(type, items))) > 1:
+        return False
+    if len({re.sub(r"\d+", "", key) for key in keys if isinstance(key, str)}) > 1:
+        return False
+    queue = deque([items[0], items[-1]])
+    for _ in range(_PROBES):
+        if not queue:
+            return True
+        thing = queue.popleft()
+        if issubclass(type(thing), torch.Tensor):
+            if thing.requires_grad and thing.is_leaf:
+                return False
+        elif issubclass(type(thing), (*_TORCH, torch._C.Generator)) or is_normaliser(thing):
+            return False
+        elif issubclass(type(thing), (list, tuple)) and len(thing) > _FEW:
+            queue.extend([thing[0], thing[-1]])
+        elif issubclass(type(thing), (list, tuple, dict)):
+            queue.extend(islice(dict.values(thing) if issubclass(type(thing), dict) else thing, _PROBES))
+        elif not _is_leaf(thing):
+            queue.extend(part for _, part in attributes(thing))
+    return False
 
 
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))

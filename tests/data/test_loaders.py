@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hvdrl
-from hvdrl.data.loaders import deal_samples
+from hvdrl.data.dealing import deal_samples
 from tests.support.models import assert_same_everywhere, mlp, samples, weight
 
 

@@ -1,0 +1,34 @@
+"""The calls that say where ranks are meant to differ."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from hvdrl.job import open_jobs
+from hvdrl.sync import local as declared
+
+T = TypeVar("T")
+
+
+def local(thing: T) -> T:
+    """Declare that each rank has its own, and return it. hvdrl then never sends, merges, divides or compares it.
+
+    It takes a module, a tensor, an optimizer, a normaliser, a dataset, a loader, an object that holds some of those,
+    or a setting's value or name. It waits for nothing.
+    """
+    declared.declare(thing)
+    if (job := open_jobs.current()) and job.engine:
+        job.engine.release_local()
+    return thing
+
+
+@contextmanager
+def training() -> Iterator[None]:
+    """Inside, each rank draws its own random numbers, whatever the code seeds. Afterwards all draw rank 0's."""
+    job = open_jobs.current()
+    if job is None or job.trainings is None:
+        yield
+        return
+    with job.trainings.call():
+        job.trainings.start()
+        yield

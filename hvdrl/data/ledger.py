@@ -1,0 +1,152 @@
+"""Every random stream that hvdrl knows, with the state that all ranks last had in common."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hvdrl.data import streams
+from hvdrl.data.streams import Stream
+
+States = Mapping[int, list[Any]]
+"""By the name of a common state, since that tells which streams of two ranks belong together."""
+
+
+class _Waiting(NamedTuple):
+    """A rank's own state, put aside while the ranks are together."""
+
+    own: Any
+    met_at: int
+    """The name of the state that took its place."""
+    rewound: bool
+    """Whether that state is one that rank 0 has drawn from already."""
+
+
+@dataclass
+class _Entry:
+    stream: Stream
+    common: Any
+    parted: bool = False
+    """Whether it gives numbers of this rank's own now."""
+    left_alone: bool = False
+    waiting: _Waiting | None = None
+
+
+class Ledger:
+    """Moves streams between their common state and this rank's own."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self._prune_at = 1024
+
+    def __contains__(self, stream: Stream) -> bool:
+        return id(stream) in self._entries
+
+    def add(self, found: Iterable[Stream]) -> None:
+        """Those that are new, in the state that they have now."""
+        for stream in found:
+            if stream not in self:
+                self.seeded(stream, streams.state(stream))
+
+    def seeded(self, stream: Stream, common: Any, parted: bool = False, left_alone: bool = False) -> None:
+        """The script has given it a new start. One that is `left_alone` differs by rank already."""
+        self._entries[id(stream)] = _Entry(stream, common, parted, left_alone)
+        if len(self._entries) > self._prune_at:
+            self._alive()
+
+    def part(self, rank: int, only: Iterable[Stream] | None = None) -> None:
+        """Give each stream numbers of this rank's own. One that nothing has drawn from goes on where it was."""
+        chosen = self._alive() if only is None else [self._entries[key] for key in {*map(id, only)}]
+        for entry in chosen:
+            entry.common = streams.state(entry.stream)
+            if not self._resume(entry, rank) and rank and not entry.left_alone:
+                streams.fork(entry.stream, rank)
+            entry.parted = True
+
+    def rewind(self) -> None:
+        """Bring the ranks together without a word between them: each stream returns to its common state."""
+        for entry in self._alive():
+            if entry.parted and not entry.left_alone:
+                self._replace(entry, entry.common, rewound=True)
+
+    def lead(self) -> States:
+        """On rank 0: the states for the other ranks to `follow`."""
+        for entry in self._alive():
+            self._resume(entry, 0)
+            entry.parted = False
+        return self.read()
+
+    def read(self) -> States:
+        """The state of each stream."""
+        return {name: [streams.state(e.stream) for e in group] for name, group in self._named().items()}
+
+    def follow(self, leaders: States) -> None:
+        """Take rank 0's states, and put this rank's own aside."""
+        for entry, state in self._matched(leaders):
+            self._replace(entry, state, rewound=False)
+
+    def borrow(self, leaders: States) -> list[tuple[Stream, Any]]:
+        """Take rank 0's states. Returns this rank's own, for the caller to put back."""
+        pairs = self._matched(leaders)
+        own = [(entry.stream, streams.state(entry.stream)) for entry, _ in pairs]
+        for entry, state in pairs:
+            streams.set_state(entry.stream, state)
+        return own
+
+    def common(self, stream: Stream) -> Any:
+        """The state that all ranks last had. That of an unknown stream is its own."""
+        self.add([stream])
+        return self._entries[id(stream)].common
+
+    def advance(self, stream: Stream, common: Any) -> None:
+        """All ranks have drawn from the common state alike."""
+        self._entries[id(stream)].common = common
+
+    @staticmethod
+    def _replace(entry: _Entry, state: Any, rewound: bool) -> None:
+        own, name = streams.state(entry.stream), streams.name_of(state)
+        if entry.parted:
+            entry.waiting = _Waiting(own, name, rewound and streams.name_of(own) != name)
+        elif entry.waiting and streams.name_of(own) == entry.waiting.met_at:
+            entry.waiting = _Waiting(entry.waiting.own, name, rewound=False)
+        else:
+            entry.waiting = None
+        entry.parted = False
+        streams.set_state(entry.stream, state)
+
+    @staticmethod
+    def _resume(entry: _Entry, rank: int) -> bool:
+        """Returns whether the stream has numbers of this rank's own again."""
+        waiting, entry.waiting = entry.waiting, None
+        if waiting is None:
+            return False
+        now = streams.name_of(streams.state(entry.stream))
+        if now == waiting.met_at and now != streams.name_of(waiting.own):
+            streams.set_state(entry.stream, waiting.own)
+        elif waiting.rewound:  # Or rank 0 would repeat the numbers of its last training.
+            streams.fork(entry.stream, rank)
+        else:
+            return False
+        return True
+
+    def _matched(self, leaders: States) -> list[tuple[_Entry, Any]]:
+        # From the newest on, since a rank may still hold older ones as garbage.
+        return [
+            pair
+            for name, group in self._named().items()
+            for pair in zip(reversed(group), reversed(leaders.get(name, [])), strict=False)
+        ]
+
+    def _named(self) -> dict[int, list[_Entry]]:
+        places = {id(stream): -1 - place for place, stream in enumerate(streams.global_streams())}
+        named = defaultdict(list)
+        for entry in self._alive():
+            named[places.get(id(entry.stream)) or streams.name_of(entry.common)].append(entry)
+        return named
+
+    def _alive(self) -> list[_Entry]:
+        # Generators take no weak references. Two references are the entry's and the call's own.
+        self._entries = {key: e for key, e in self._entries.items() if sys.getrefcount(e.stream) > 2}
+        self._prune_at = max(1024, 2 * len(self._entries))
+        return list(self._entries.values())

@@ -1,0 +1,60 @@
+"""Says when something that no optimizer trains is set to rank 0's, and had differed by more than drift."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hvdrl.base.fingerprint import checksum
+from hvdrl.base.messages import log, warn
+from hvdrl.comm.group import Group
+
+_DRIFT, _LAG = 1e-3, 0.5
+_FOLLOWS = re.compile(r"targ|old|(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+"""Copies of a trained network, which ranks may refresh at different times."""
+_NOISE = re.compile(r"(noise|eps)\w*$", re.IGNORECASE)
+"""What a noisy layer draws anew at each pass."""
+
+
+class Overwrites:
+    """A new module's values wait for the next check, since an optimizer for it may still come."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._new = WeakIdKeyDictionary()
+        self._said: set[str] = set()
+
+    def note_new(self, tensor: Tensor, distance: float) -> None:
+        self._new[tensor] = distance, checksum(tensor)
+
+    def note_trained(self, params: Iterable[Tensor]) -> None:
+        for param in params if self._new else ():
+            self._new.pop(param, None)
+
+    def report(
+        self, distances: Iterable[tuple[Tensor, float]], names: Callable[[], Mapping[int, str]]
+    ) -> None:
+        """A collective, at a check. `distances` are relative, of the tensors that this rank has just lost."""
+        # A new tensor that has been written to since was about to lose its first values anyway.
+        lost = [(tensor, far, True) for tensor, (far, kept) in self._new.items() if checksum(tensor) == kept]
+        lost += [(tensor, far, False) for tensor, far in distances]
+        lost = [entry for entry in lost if entry[1] > _DRIFT]
+        self._new.clear()
+        known = names() if lost else {}
+        own = {}
+        for tensor, distance, new in lost:
+            name = known.get(id(tensor), "a tensor")
+            if not _NOISE.search(name.partition(" of the ")[0]) and not (
+                _FOLLOWS.search(name) and (new or distance < _LAG)
+            ):
+                own.setdefault(name.partition(" of the ")[2] or name.partition(".")[0], name)
+        for rank, found in self._group.gather("report what was overwritten", own).items():
+            for owner, name in found.items():
+                log.debug("check: %s is now rank 0's on rank %d", name, rank)
+                if owner not in self._said and self._group.leads:
+                    warn(
+                        f"No optimizer trains {name}, and rank {rank} held other values in it. All ranks now have "
+                        "rank 0's. If each rank is meant to keep its own, pass the module to hvdrl.local()."
+                    )
+                self._said.add(owner)
