@@ -49,7 +49,7 @@ test-hosts test-ui: test-%: setup
 
 test-oldest: .venv-oldest/.ready
 	PYTHONPATH="$(abspath .venv-oldest)" bash scripts/isolate.sh python -m pytest tests/adapters/test_conformance.py \
-		-k "d3rlpy or lightning or stable_baselines3" $(ARGS)
+		-k "d3rlpy or lightning or optuna or stable_baselines3" $(ARGS)
 
 .venv-oldest/.ready: requirements/oldest.txt | setup
 	rm -rf .venv-oldest

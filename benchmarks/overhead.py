@@ -24,6 +24,10 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     rows = [
         ["hooks per step, the reduction aside: 12 small tensors, µs", tables.spread(found["hooks"][0], 0)],
         ["the same for SAC's two critics, which empty the caches, µs", tables.spread(found["hooks"][1], 0)],
+        [
+            "a step with a new optimizer, beside 500 stored episodes against none",
+            tables.spread(found["stored"], 2),
+        ],
         ["memory of 64 MB of gradients, against plain PyTorch", f"{found['gradients']:.2f}"],
         [f"growth of the process from step 2,000 to {LONG_RUN:,}, kB", found["growth"] // 1000],
         ["growth of Python's heap over the last 5,000 steps, kB", found["heap"] // 1000],
@@ -60,6 +64,26 @@ def hook_microseconds(width: int) -> list[float]:
         handle.remove()
     before, ready, stepped, after = np.reshape(marks, (-1, 4)).T
     return (1e6 * (ready - before + after - stepped)).tolist()
+
+
+@hvdrl.distribute(tracking=False)
+def stored_episodes_cost() -> list[float]:
+    """hvdrl looks through the script's variables for each new optimizer. The two cases alternate."""
+    network = torch.nn.Linear(4, 4)
+
+    def seconds(episodes: list[list[tuple[torch.Tensor, ...]]]) -> float:
+        start = time.perf_counter()
+        for _ in range(50):
+            optimizer = torch.optim.SGD(network.parameters())
+            network(torch.randn(4)).square().sum().backward()
+            optimizer.step()
+        return time.perf_counter() - start
+
+    def stored(count: int) -> list[list[tuple[torch.Tensor, ...]]]:
+        return [[(torch.zeros(4), torch.zeros(1)) for _ in range(100)] for _ in range(count)]
+
+    seconds([])
+    return [seconds(stored(500)) / seconds([]) for _ in range(9)]
 
 
 def gradient_bytes() -> int:
@@ -99,6 +123,6 @@ def _resident() -> int:
 if __name__ == "__main__":
     hooks = [hook_microseconds(8), hook_microseconds(256)]
     copies = hvdrl.distribute(gradient_bytes, tracking=False)() / gradient_bytes()
-    measured = {"hooks": hooks, "gradients": copies, **growth()}
+    measured = {"hooks": hooks, "stored": stored_episodes_cost(), "gradients": copies, **growth()}
     if hvdrl.is_main():
         report(measured)

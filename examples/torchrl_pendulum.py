@@ -4,7 +4,6 @@ hvdrl run -np 2 examples/torchrl_pendulum.py
 """
 
 import argparse
-import random
 
 import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -34,7 +33,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    random.seed(args.seed)
     torch.manual_seed(args.seed)
     env = pendulum(args.seed)
     features = TensorDictModule(Observe(), ["th", "thdot"], ["observation"])

@@ -1,5 +1,6 @@
-"""Runs a callback as soon as a module has been imported."""
+"""Lists the modules that are loaded, and runs a callback as soon as another has been imported."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -7,7 +8,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from hvdrl.base.frames import is_installed
+
 Callback = Callable[[ModuleType], None]
+Namespace = dict[str, Any]
+
+
+def namespaces() -> tuple[list[Namespace], list[Namespace]]:
+    """Those of the loaded modules: first the installed ones, and then the user's own."""
+    return _namespaces(tuple(map(id, list(sys.modules.values()))))
+
+
+@functools.lru_cache(maxsize=1)  # A job asks dozens of times, and there may be ten thousand modules.
+def _namespaces(loaded: tuple[int, ...]) -> tuple[list[Namespace], list[Namespace]]:
+    installed: list[Namespace] = []
+    own: list[Namespace] = []
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not `vars(module)`: that would make a lazy module load itself.
+            names = object.__getattribute__(module, "__dict__")
+            file = names.get("__file__")
+            (
+                installed if is_installed(file) or not (file or names.get("__name__") == "__main__") else own
+            ).append(names)
+    return installed, own
 
 
 class ImportWatch(MetaPathFinder):

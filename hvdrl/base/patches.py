@@ -2,15 +2,16 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import compress, repeat
 from types import ModuleType
 from typing import Any
 
 from hvdrl.base import environment
-from hvdrl.base.frames import is_installed
-from hvdrl.base.imports import Callback, ImportWatch
+from hvdrl.base.imports import Callback, ImportWatch, Namespace, namespaces
 from hvdrl.base.messages import log
 from hvdrl.errors import SetupError
 
@@ -47,8 +48,18 @@ class Patches:
         original = _find(module, name)
         patched = self.wrapped(original, wrapper)
         log.debug("patch: %s.%s, wherever it was imported", module.__name__, name)
-        _rebind(name, original, patched)
-        self.on_undo(lambda: _rebind(name, patched, original))
+        places: list[tuple[Namespace, str]] = []
+
+        def restore() -> None:
+            for names, key in places:
+                if names.get(key) is patched:
+                    names[key] = original
+            if sys.getrefcount(patched) > unbound:  # It has been imported since. A search takes milliseconds.
+                _rebind(name, patched, original)
+
+        unbound = sys.getrefcount(patched)
+        places += _rebind(name, original, patched)
+        self.on_undo(restore)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute. If other code replaces it in turn, undoing leaves that code's value."""
@@ -134,12 +145,12 @@ def _find(owner: Any, name: str) -> Any:
     return found
 
 
-def _rebind(usual: str, old: object, new: object) -> None:
+def _rebind(usual: str, old: object, new: object) -> list[tuple[Namespace, str]]:
     """Installed libraries are searched under the usual name only: there are too many names in them."""
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            # Not `vars(module)`: that would make a lazy module load itself.
-            names = object.__getattribute__(module, "__dict__")
-            for name in [usual] if is_installed(names.get("__file__")) else list(names):
-                if names.get(name) is old:
-                    names[name] = new
+    installed, own = namespaces()
+    holds = map(operator.is_, map(dict.get, installed, repeat(usual)), repeat(old))
+    places = [(names, usual) for names in compress(installed, holds)]
+    places += [(names, name) for names in own for name, value in list(names.items()) if value is old]
+    for names, name in places:
+        names[name] = new
+    return places

@@ -51,6 +51,12 @@ def mentions_rank(frame: FrameType) -> bool:
     return any(_RANK.search(name) for statement in statements_at(frame) for name in names_in(statement))
 
 
+def mentions(text: str) -> bool:
+    """Whether any file of the running code holds this text."""
+    files = {frame.f_code.co_filename for frame in user_frames()}
+    return any(text in line for file in files for line in linecache.getlines(file))
+
+
 def guarded_by_rank() -> bool:
     """Whether the running code is under an `if` that tests the rank, so that other ranks may not be running it."""
     return any(_is_guarded(frame.f_code, frame.f_lineno) for frame in user_frames())

@@ -271,7 +271,7 @@ class Loaders:
             return "it was passed to hvdrl.local()"
         if not self._known.get(loader, _Known()).purpose:
             if not self._state.training and not ahead:
-                return "no training is under way"
+                return "training has not started"
             if not torch.is_grad_enabled():
                 return "a pass under torch.no_grad() is taken for an evaluation"
         return _why_indivisible(loader)

@@ -7,14 +7,15 @@ their names being looked up. The same class hands out the stand-ins for generato
 import importlib
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from hvdrl.base.frames import in_script, is_installed, package_of
+from hvdrl.base.frames import in_script, package_of
+from hvdrl.base.imports import namespaces
 from hvdrl.base.patches import Patches
 from hvdrl.intercept.generators import NOT_DRAWS, STAND_INS
 
@@ -39,14 +40,17 @@ def install(patches: Patches, notice: Callable[[], None]) -> Callable[[], None]:
         return original(*args, **kwargs)
 
     def rebind() -> None:
-        for module in _scripts():
-            for name, value in list(vars(module).items()):
-                if type(value) is type(torch._C.Generator) or type(value) is type:
-                    if value in STAND_INS:
-                        patches.replace(module, name, STAND_INS[value])
+        for names in namespaces()[1]:
+            module = sys.modules.get(names.get("__name__", ""))
+            if module is None or module.__name__.partition(".")[0] in _NUMERIC:
+                continue
+            for name, value in list(names.items()):
+                if id(value) in stand_ins:
+                    patches.replace(module, name, stand_ins[id(value)])
                 elif id(value) in by_name:
                     patches.replace(module, name, _Draw(value, patches.wrapped(value, noticed)))
 
+    stand_ins = {id(kind): stand_in for kind, stand_in in STAND_INS.items()}
     draws = {
         module: [name for name, value in vars(module).items() if _is_draw(name, value, stream)]
         for module, stream in _GLOBALS.items()
@@ -96,15 +100,6 @@ def _watch(patches: Patches, module: ModuleType, names: dict[str, Callable[[Any,
     members["__reduce__"] = lambda module: (importlib.import_module, (module.__name__,))
     module.__class__ = type("module", (before,), members)
     patches.on_undo(lambda: setattr(module, "__class__", before))
-
-
-def _scripts() -> Iterator[ModuleType]:
-    modules: Iterable[tuple[str, Any]] = list(sys.modules.items())
-    for name, module in modules:
-        if type(module) is ModuleType and name.partition(".")[0] not in _NUMERIC:
-            file = vars(module).get("__file__")
-            if name == "__main__" or (file and not is_installed(file)):
-                yield module
 
 
 class _Draw:

@@ -3,7 +3,6 @@
 Libraries keep the real thing, since they name temporary files and sockets with it.
 """
 
-import itertools
 import os
 import random
 import sys
@@ -23,7 +22,7 @@ _UUID_EPOCH = 0x01B21DD213814000  # From 1582 to 1970, in the steps of 100 ns th
 
 def install(patches: Patches, seeding: Seeding) -> None:
     """Outside a training, give every rank the same bytes."""
-    seeds, ticks = seeding.seeds, itertools.count()
+    seeds = seeding.seeds
 
     def together() -> bool:
         seeding.notice()
@@ -33,10 +32,10 @@ def install(patches: Patches, seeding: Seeding) -> None:
         return seeds.chance(size) if _script_asks() and together() else original(size)
 
     def uuid1(original: Callable[..., uuid.UUID], *args: Any, **kwargs: Any) -> uuid.UUID:
-        """Its time is that at which the job opened."""
+        """Its time is about that at which the job opened."""
         if not (_script_asks() and together()):
             return original(*args, **kwargs)
-        time = _UUID_EPOCH + seeds.opened_ns // 100 + next(ticks)
+        time = _UUID_EPOCH + seeds.opened_ns // 100 + int.from_bytes(seeds.chance(2), "big")
         fields = (time & 0xFFFFFFFF) << 32 | (time >> 32 & 0xFFFF) << 16 | time >> 48
         return uuid.UUID(bytes=fields.to_bytes(8, "big") + seeds.chance(8), version=1)
 

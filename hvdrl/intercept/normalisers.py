@@ -1,6 +1,7 @@
 """The updates and the loading of normalisers, which together show what a rank has seen by itself."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from hvdrl.base.imports import namespaces
 from hvdrl.base.patches import Patches
-from hvdrl.data.streams import with_subclasses
 from hvdrl.sync import normalisers
 from hvdrl.sync.statistics import Statistics
+
+_LIKELY = re.compile(r"running|normali[sz]|mean_?std|wrappers\.utils|utils\.statistics")
 
 
 def install(patches: Patches, statistics: Statistics) -> Callable[[Iterable[Any]], None]:
@@ -31,7 +34,7 @@ def install(patches: Patches, statistics: Statistics) -> Callable[[Iterable[Any]
     def follow(things: Iterable[Any]) -> None:
         kinds = {base for thing in things if normalisers.is_normaliser(thing) for base in type(thing).__mro__}
         if not followed:  # The script may yet unpickle one of a class that has no instance now.
-            kinds |= {object, *filter(normalisers.builds_normalisers, with_subclasses(object))}
+            kinds |= {object, *filter(normalisers.builds_normalisers, _likely_classes())}
         # A module may be compiled, and says by itself when it is loaded.
         for kind in (kind for kind in kinds - followed if not issubclass(kind, Module)):
             for name in normalisers.UPDATES:
@@ -41,3 +44,12 @@ def install(patches: Patches, statistics: Statistics) -> Callable[[Iterable[Any]
 
     patches.wrap(Module, "_load_from_state_dict", load)
     return follow
+
+
+def _likely_classes() -> list[type]:
+    """The script's own, and those of the libraries' modules that are named for them."""
+    installed, own = namespaces()
+    likely = [names for names in installed if _LIKELY.search(str(names.get("__name__")))]
+    return [
+        value for names in own + likely for value in list(names.values()) if issubclass(type(value), type)
+    ]

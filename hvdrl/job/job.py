@@ -260,10 +260,10 @@ class Job:
             )
         if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:
             warn("timesteps='split' has had no effect: it divides online training, and this job had none.")
-        if self.trainings:
-            self.trainings.finish()
         if self.ranks:
             self.ranks.audit.findings.repeat()
+        if self.trainings:  # Last, so that the other ranks hear of a warning that a filter has made an error.
+            self.trainings.finish()
         if stepped or expected_work or self.run.opened:
             self.run.end("FINISHED", seconds=None)
 

@@ -9,6 +9,7 @@ import functools
 import inspect
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -46,6 +47,7 @@ _CONFIGURATION = re.compile(
 )
 _STAMPED = re.compile(r"\d{4}|/")
 _WIDTH, _LISTED = 256, 12
+_MONTH = 2_600_000  # Seconds.
 
 
 class Agents:
@@ -178,13 +180,13 @@ def _fields(path: str, thing: Any, depth: int) -> Iterator[tuple[str, Any]]:
 
 def _plain(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     value = value.item() if issubclass(type(value), np.generic) else value
-    if (
-        type(value) in (bool, int, float)
-        or (type(value) is str and not _STAMPED.search(value))
-        or (
-            type(value) is tuple
-            and len(value) <= _LISTED
-            and all(type(item) in (int, float) for item in value)
-        )
-    ):
+    items = value if type(value) is tuple and len(value) <= _LISTED else (value,)
+    if all(type(item) in (bool, int, float, str) and not _is_stamp(item) for item in items):
         yield path, value
+
+
+def _is_stamp(value: float | str) -> bool:
+    """Whether it looks like the reading of a clock, or like a path."""
+    if isinstance(value, str):
+        return bool(_STAMPED.search(value))
+    return abs(value - time.time()) < _MONTH or (10 < value <= time.monotonic() and round(value, 4) != value)

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdrl.base.source import mentions
 from hvdrl.host import cuda
 from hvdrl.sync.buffer import Buffer
 from hvdrl.sync.finite import DeviceLog
 
 ABSENT, DENSE, SPARSE = range(3)
-_GPU_GUARDS = 6
 _GRAD = operator.attrgetter("grad")
 
 
@@ -46,8 +46,7 @@ class FlatGradients:
         self._adopted: dict[int, weakref.ref[Tensor]] = {}
         self._versions: dict[int, int] = {}
         self._guarded: list[int] | None = None
-        self._guards = 0
-        self._edited = False
+        self._doubted: bool | None = None
 
     def params(self) -> list[Tensor | None]:
         return [ref() for ref in self._refs]
@@ -63,14 +62,12 @@ class FlatGradients:
     def guard(self) -> None:
         """`seal` them before the script gets to see them. It may write through `.data`, which no version shows.
 
-        Reading a GPU's would stall the step, so those are read only at first, and doubted for good if edited.
+        Reading a GPU's would stall the step. So those are averaged again if the running code mentions `grad.data`.
         """
-        self._guards += 1
-        if self.logs and (
-            self._edited or self._guards > _GPU_GUARDS or cuda.is_capturing(self.logs[0].device)
-        ):
+        if self.logs:
+            self._doubted = mentions("grad.data") if self._doubted is None else self._doubted
             self.seal()
-            self.fresh = not self._edited
+            self.fresh = not self._doubted
         else:
             digest = self._digest()
             self.seal()
@@ -91,7 +88,6 @@ class FlatGradients:
                 return False
         if (before := self._guarded) is not None:
             if self._digest() != before:
-                self._edited = True
                 return False
             self.seal()
             self._guarded = before

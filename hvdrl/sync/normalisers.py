@@ -56,9 +56,11 @@ def has_usual_names(thing: object) -> bool:
 
 
 def builds_normalisers(kind: type) -> bool:
-    """Whether its constructor mentions such fields."""
-    constructor = type.__getattribute__(kind, "__dict__").get("__init__")
-    return inspect.isfunction(constructor) and bool(_by_role(constructor.__code__.co_names))
+    """Whether it takes samples, and its constructor mentions such fields."""
+    members = type.__getattribute__(kind, "__dict__")
+    if members.keys().isdisjoint(UPDATES[:-1]) or not inspect.isfunction(members.get("__init__")):
+        return False
+    return bool(_by_role(members["__init__"].__code__.co_names))
 
 
 def count_mark(normaliser: object) -> object:

@@ -10,6 +10,8 @@ SCRIPTS = Path(__file__).with_name("conformance")
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("library", ["d3rlpy", "lightning", "stable_baselines3", "tianshou", "torchrl"])
+@pytest.mark.parametrize(
+    "library", ["d3rlpy", "lightning", "optuna", "stable_baselines3", "tianshou", "torchrl"]
+)
 def test_the_adapter_conforms(library):
     check_conformance(library, SCRIPTS / f"with_{library}.py")

@@ -212,6 +212,56 @@ def test_what_needs_torch_distributed_is_refused(options):
         trainer_of(lightning(), **options)
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples(0, 3, count=8))
+
+
+@on_ranks(2, via=["mpi"], job=False)
+@pytest.mark.parametrize(
+    ("option", "text"),
+    [("batch", "cannot divide the batches .* it is a stream"), ("timesteps", "for Lightning")],
+)
+def test_options_that_cannot_be_honoured_are_refused(option, text):
+    pl = lightning()
+
+    @hvdrl.distribute(**{option: "split"})
+    def fit():
+        trainer_of(pl).fit(module_of(pl), DataLoader(Stream(), batch_size=4))
+
+    with pytest.raises(hvdrl.UnsupportedError, match=text):
+        fit()
+
+
+@on_ranks(2, 3, via=["mpi"])
+@pytest.mark.parametrize("written_for", ["ddp", "its writer", "one process"])
+def test_each_prediction_is_made_once_unless_the_script_expects_them_all(written_for):
+    pl = lightning()
+
+    class Writer(pl.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, trainer, module, predictions, batch_indices):
+            torch.save(torch.cat(predictions), f"part_{trainer.global_rank}.pt")
+
+    options = {} if written_for == "ddp" else {"strategy": "auto", "devices": 1}
+    trainer = trainer_of(pl, callbacks=[] if written_for == "one process" else [Writer("epoch")], **options)
+    rows = trainer.predict(
+        module_of(pl, predict_step=lambda self, batch: batch), DataLoader(range(13), batch_size=4)
+    )
+    trainer.strategy.barrier()
+    if written_for != "one process":
+        rows = [torch.load(path) for path in Path().glob("part_*.pt")]
+    assert sorted(torch.cat(rows).tolist()) == list(range(13))
+
+
+@on_ranks(2, via=["mpi"])
+def test_each_fold_is_split_alike():
+    pl, folds = lightning(), []
+    for _ in range(2):
+        folds.append(torch.randperm(16))
+        trainer_of(pl).fit(module_of(pl), DataLoader(joined(0, 3, count=8)[folds[-1][:8]], batch_size=2))
+    assert_same_everywhere(folds)
+
+
 @on_ranks(2, via=["gloo"], usual=[], warn_after=60)
 def test_a_rank_validates_for_longer_than_gloos_limit():
     pl = lightning()

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 import hvdrl
 from tests.support import tracking
-from tests.support.models import assert_distinct, assert_same_everywhere, of_rank
+from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, of_rank, warnings_of
 from tests.support.processes import hvdrl_run
 from tests.support.watching import every_step_compared
 
@@ -139,6 +139,66 @@ def test_vec_normalize_monitors_evaluation_and_checkpoints(vec_env_cls):
     assert_same_everywhere(sb3.PPO.load("logs/best_model").policy)
     env.save("norm.pkl")
     assert VecNormalize.load("norm.pkl", make_vec_env("Pendulum-v1")).obs_rms.count == env.obs_rms.count
+
+
+@on_ranks
+def test_the_ranks_draw_alike_around_each_learn():
+    for _ in range(2):
+        gamma = random.uniform(0.9, 1)
+        model = create("SAC", gamma=gamma, seed=None)
+        assert_agreed([gamma, np.random.rand(), torch.rand(1).item()])
+        assert_distinct(experience(model.learn(24)))
+
+
+@pytest.mark.ranks(via=["mpi"], job=False)
+def test_settings_that_differ_are_named():
+    (said,), again = warnings_of(
+        lambda: create("PPO", gamma=of_rank(0.9, 0.8), clip_range=of_rank(0.1, 0.2)).learn(16)
+    )
+    assert "PPO.gamma: 0.9 on rank 0, 0.8 on rank 1" in said
+    assert (said.count("clip_range"), len(again)) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+@on_ranks
+def test_a_curriculum_under_an_evaluation(name):
+    class NextLevel(callbacks.BaseCallback):
+        def _on_step(self):
+            self.training_env.env_method("set_wrapper_attr", "g", self.parent.best_mean_reward / -1000)
+            return True
+
+    class StopOnOneRank(callbacks.BaseCallback):
+        def _on_step(self):
+            return hvdrl.is_main() or self.n_calls < 19
+
+    env = make_vec_env("Pendulum-v1")
+    evaluation = callbacks.EvalCallback(
+        make_vec_env("Pendulum-v1"), NextLevel(), None, 1, 10, "log", verbose=0
+    )
+    model = create(name, env).learn(64, callback=[evaluation, StopOnOneRank()])
+    assert_agreed([env.envs[0].unwrapped.g, evaluation.evaluations_results])
+    assert (env.envs[0].unwrapped.g, model.num_timesteps) == (evaluation.best_mean_reward / -1000, 19)
+    assert np.load("log/evaluations.npz")["timesteps"].tolist() == [10]
+
+
+class OwnGenerator(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.rng = np.random.default_rng(5)
+
+    def observation(self, observation):
+        return self.rng.uniform(-1, 1, 3).astype(np.float32)
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.thorough)])
+@on_ranks
+def test_generators_and_normalisers_in_workers(method):
+    env = SubprocVecEnv([lambda: gym.wrappers.NormalizeObservation(OwnGenerator())], method)
+    assert_distinct(experience(create("PPO", env).learn(16)))
+    (statistics,) = env.get_attr("obs_rms")
+    env.close()
+    assert_agreed(statistics.mean.tolist())
+    assert round(statistics.count) == 34
 
 
 @on_ranks

@@ -100,3 +100,20 @@ def test_values_of_different_types_still_add_up():
     assert hvdrl.sum(of_rank(2**70, 1)) == 2**70 + 1
     assert hvdrl.sum(of_rank(torch.tensor(1.5), 2)) == 3.5
     assert hvdrl.sum(torch.ones(1, dtype=of_rank(torch.float32, torch.float64))).dtype == torch.float64
+
+
+@pytest.mark.parametrize("pack", [lambda value: value, lambda value: [value]], ids=["alone", "in_a_list"])
+@pytest.mark.parametrize("library", [torch, np])
+@pytest.mark.ranks(via=["mpi"])
+def test_small_types_do_not_overflow(pack, library):
+    def result(function, value, dtype):
+        found = function(pack(library.full((1,), value, dtype=getattr(library, dtype))))
+        found = found[0] if isinstance(found, list) else found
+        return found.item(), str(found.dtype).removeprefix("torch.")
+
+    assert result(hvdrl.mean, 60_000, "float16") == (60_000, "float16")
+    assert result(hvdrl.sum, 60_000, "float16") == (120_000, "float32")
+    assert result(hvdrl.sum, 200, "uint8") == (400, "int64")
+    assert result(hvdrl.sum, 100, "uint8") == (200, "uint8")
+    assert result(hvdrl.mean, 201, "uint8")[0] == 201
+    assert result(hvdrl.sum, 2**31 - 1, "int32") == (2**32 - 2, "int64")

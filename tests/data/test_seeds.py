@@ -1,4 +1,4 @@
-"""Until training starts every rank draws the same numbers, and from then on its own."""
+"""Outside a training every rank draws the same numbers, and inside one its own."""
 
 import random
 
@@ -9,7 +9,7 @@ import torch
 
 import hvdrl
 from hvdrl.data.streams import derive
-from tests.support.models import assert_distinct, assert_same_everywhere, mlp, weight
+from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, mlp, weight
 
 
 def start_training():
@@ -18,10 +18,6 @@ def start_training():
 
 def draw_globals():
     return [random.random(), np.random.rand(), torch.rand(1).item()]
-
-
-def assert_agreed(value):
-    assert hvdrl.gather(value) == [value] * hvdrl.size()
 
 
 def test_derived_seeds_do_not_collide_with_a_vector_environments():
@@ -70,13 +66,14 @@ def test_a_split_before_training_is_shared_and_later_samples_are_not(seed):
 
 @pytest.mark.ranks
 def test_seeding_after_training_has_started():
+    plain = np.random.RandomState(7).rand()
     start_training()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(7)
     drawn = [*draw_globals(), np.random.default_rng(7).random(), np.random.default_rng([7, 8]).random()]
     for value in drawn:
         assert_distinct(value)
-    assert hvdrl.gather(drawn[1])[0] == np.random.RandomState(7).rand()
+    assert hvdrl.gather(drawn[1])[0] == plain
     generator = np.random.default_rng(7)
     assert np.random.default_rng(generator) is generator
 

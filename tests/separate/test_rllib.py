@@ -101,6 +101,12 @@ def test_ranks_train_one_model(name):
         ray.shutdown()
 
 
+@pytest.mark.ranks(2, via=["mpi"], timesteps="split")
+def test_divided_timesteps_are_refused():
+    with pytest.raises(hvdrl.UnsupportedError, match="timesteps='split' is not supported for RLlib"):
+        configuration("DQN").build_algo()
+
+
 @pytest.mark.ranks(2, via=["mpi"])
 def test_what_would_train_apart_is_refused():
     import ray

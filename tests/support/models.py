@@ -1,6 +1,7 @@
 """Small models, and comparisons between ranks that do not rely on hvdrl's own checks."""
 
 import contextlib
+import warnings
 from itertools import pairwise
 
 import pytest
@@ -24,7 +25,7 @@ def of_rank(*values):
 
 
 def samples(step, width, rank=None, count=4, dtype=torch.float64):
-    """One rank's batch at a step. `torch.Generator` is the one stream that hvdrl leaves alone."""
+    """One rank's batch at a step. hvdrl leaves its generator alone, since the seed mentions the rank."""
     generator = torch.Generator().manual_seed(100 * step + (hvdrl.rank() if rank is None else rank))
     return torch.randn(count, width, generator=generator, dtype=torch.float64).to(dtype)
 
@@ -65,6 +66,21 @@ def assert_matches_one_process(train, tolerance=1e-9):
         return [tensor.detach() for tensor in train(joined)]
 
     torch.testing.assert_close([tensor.detach() for tensor in ours], alone(), rtol=0, atol=tolerance)
+
+
+def warnings_of(function, *args, **options):
+    """Runs it as a job. Returns what rank 0 was warned of while the job ran, and what again at its end."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        hvdrl.distribute(function, **options)(*args)
+    said = hvdrl.gather([str(found.message) for found in caught if found.category is hvdrl.HvdrlWarning])
+    assert not any(said[1:])
+    again = [text for text in said[0] if text.startswith("The job has ended")]
+    return [text for text in said[0] if text not in again], again
+
+
+def assert_agreed(value):
+    assert hvdrl.gather(value) == [value] * hvdrl.size()
 
 
 def warns_on_main(match):

@@ -16,7 +16,6 @@ from tests.support.models import (
     mlp,
     of_rank,
     samples,
-    warns_on_main,
     weight,
 )
 
@@ -250,14 +249,6 @@ def test_a_script_may_skip_a_step_whose_norm_is_not_finite():
     assert w.item() == -1.5
 
 
-def test_identical_first_gradients_draw_a_warning():
-    w = weight(0.0)
-    optimizer = torch.optim.SGD([w], lr=1)
-    backward(w, [1], [1])
-    with warns_on_main("same first gradient"):
-        optimizer.step()
-
-
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing))])
 def test_a_copied_optimizer_is_distributed_too(clone):
     net = mlp(2, 1)
@@ -349,3 +340,26 @@ def test_gradients_that_cannot_be_written_to():
     assert (a.grad.stride(), b.grad.is_inference()) == ((0,), True)
     optimizer.step()
     assert (a.tolist(), b.item()) == ([-2, -2], -20)
+
+
+EDITS = {
+    "in_place": lambda w: w.grad.data.add_(hvdrl.rank()),
+    "rebound": lambda w: setattr(w.grad, "data", w.grad.data + hvdrl.rank()),
+    "numpy": lambda w: w.grad.numpy().__iadd__(hvdrl.rank()),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.ranks(via=["mpi"])
+def test_an_edit_after_a_clip_that_no_version_counter_shows(edit, keep):
+    w = weight(0.0, 0.0)
+    optimizer = torch.optim.SGD([w], lr=1)
+    for step in range(1, 5):
+        optimizer.zero_grad(set_to_none=not keep)
+        backward(w, [3, 0], [0, 4])
+        torch.nn.utils.clip_grad_norm_([w], 1)
+        EDITS[edit](w)
+        optimizer.step()
+        assert w.tolist() == pytest.approx([-1.1 * step, -1.3 * step], abs=1e-5)
+        assert_same_everywhere([w])

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import hvdrl
+from hvdrl.sync.walk import visit
 from tests.support.models import assert_same_everywhere, mlp, of_rank, samples, warns_on_main, weight
 
 pytestmark = pytest.mark.ranks
@@ -74,10 +75,10 @@ def test_a_module_that_one_rank_builds_is_its_own():
 def test_a_layer_reset_during_training_is_sent():
     net = mlp(2, 1)
     optimizer = torch.optim.Adam(net.parameters())
-    fit(net, optimizer)
-    net[0].reset_parameters()
     with warns_on_main("initialised after its optimizer was built"):
-        fit(net, optimizer)
+        for _ in range(2):
+            net[0].reset_parameters()
+            fit(net, optimizer)
     assert_same_everywhere(net)
 
 
@@ -160,3 +161,12 @@ def test_an_agent_built_before_the_job_is_found():
 def test_a_job_without_a_step_says_so():
     with warns_on_main("No optimizer stepped in this job"):
         hvdrl.distribute(lambda: mlp(2, 1))()
+
+
+def test_the_search_for_models_does_not_grow_with_stored_episodes():
+    def visited(count):
+        episodes = [[(torch.zeros(2), {"reward": torch.zeros(1)}) for _ in range(20)] for _ in range(count)]
+        return list(visit([("episodes", episodes), ("agents", [{"net": mlp(1, 1)} for _ in range(9)])]))
+
+    assert visited(500) == visited(10)
+    assert "agents[8]['net']" in visited(10)

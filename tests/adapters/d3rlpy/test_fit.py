@@ -20,7 +20,7 @@ from tests.adapters.d3rlpy.support import (
     spy_on_batches,
     tensors,
 )
-from tests.support.models import assert_distinct, of_rank, warns_on_main
+from tests.support.models import assert_distinct, of_rank, warnings_of, warns_on_main
 
 pytestmark = pytest.mark.ranks(usual=["mpi2"])
 
@@ -182,6 +182,35 @@ def test_split_takes_the_steps_of_one_process_on_the_same_samples():
         return tensors(twin)
 
     torch.testing.assert_close(tensors(algo), alone(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("how", ["fit", "fitter", "break"])
+@pytest.mark.ranks(via=["mpi"])
+def test_each_turn_of_a_loop_holds_out_the_same_episodes(how):
+    episodes, held_out = record(), []
+    for _ in range(3):
+        order = np.random.permutation(len(episodes)).tolist()
+        held_out.append(order[8:])
+        algo, dataset = create("DDPG"), buffer([episodes[number] for number in order[:8]])
+        if how == "fit":
+            fit(algo, dataset)
+            continue
+        for _ in algo.fitter(dataset, 4, 2, **QUIET):
+            assert len(set(hvdrl.gather(np.random.rand()))) == 2
+            if how == "break":
+                break
+    assert hvdrl.gather(held_out) == [held_out] * 2
+    assert len(set(map(tuple, held_out))) == 3
+
+
+@pytest.mark.ranks(via=["mpi"], job=False)
+def test_episodes_that_overlap_and_an_option_without_effect():
+    def train():
+        fit(create("DDPG"), buffer(record()[3 * hvdrl.rank() :][:8]))
+
+    (overlap, unused), again = warnings_of(train, timesteps="split")
+    assert "the dataset's episodes overlap without being equal: rank 1 has 62%" in overlap
+    assert ("timesteps='split' has had no effect" in unused, len(again)) == (True, 1)
 
 
 def test_what_is_refused():
