@@ -10,7 +10,7 @@ from hvdrl import adapter
 from hvdrl.options import FIELDS
 from tests.resume.support import saved_steps
 from tests.support import tracking
-from tests.support.processes import ROOT, horovodrun, write_script
+from tests.support.processes import ROOT, horovodrun, hvdrl_run, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,6 +31,12 @@ def test_the_quick_start_learns(launch, folder):
     assert (ended.code, (folder / "policy.pt").exists()) == (0, True), ended
     returns = [value for _, value in tracking.curve(folder, *tracking.runs(folder), "return")]
     assert sum(returns[-10:]) > 1.5 * sum(returns[:10])
+
+
+@pytest.mark.thorough
+def test_the_optuna_study(launch, folder):
+    ended = launch(*hvdrl_run(2), write_script(folder, code("docs/optuna.md")))
+    assert (ended.code, "HvdrlWarning" in ended.err, ended.err.count("finished with value")) == (0, False, 3), ended
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from tests.support.models import mlp, samples
 
 # With the parts that adapters wait for. `check_conformance` covers RLlib and LightZero in their own environments.
 LIBRARIES = (
-    "d3rlpy lightning optuna pytorch_lightning stable_baselines3 rl_zoo3.exp_manager tianshou torchmetrics torchrl.trainers "
-    "torchrl.collectors torchrl.record.loggers.csv mlflow torch.utils.tensorboard wandb"
+    "d3rlpy lightning optuna pytorch_lightning stable_baselines3 rl_zoo3.exp_manager tianshou torchmetrics "
+    "torchrl.trainers torchrl.collectors torchrl.record.loggers.csv mlflow torch.utils.tensorboard wandb"
 )
 
 
