@@ -36,7 +36,11 @@ def test_the_quick_start_learns(launch, folder):
 @pytest.mark.thorough
 def test_the_optuna_study(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, code("docs/optuna.md")))
-    assert (ended.code, "HvdrlWarning" in ended.err, ended.err.count("finished with value")) == (0, False, 3), ended
+    assert (ended.code, "HvdrlWarning" in ended.err, ended.err.count("finished with value")) == (
+        0,
+        False,
+        3,
+    ), ended
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def on_leader(what: str, function: Callable[[], T]) -> T:
     result, raised = session.group.broadcast(what, outcome, everyone=True)
     if raised:
         raise raised
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 class Mirrors:

@@ -58,7 +58,7 @@ class Trials:
     ) -> Any:
         """An error that ends the study leaves at once, so that it ends the job as any other does."""
         session = Session.current()
-        value, error = None, None
+        value, error, ends_trial = None, None, (TrialPruned, *catch)
         try:
             value = objective(trial)
         except (hvdrl.SyncError, hvdrl.RankFailedError) as raised:
@@ -66,7 +66,7 @@ class Trials:
                 trial.storage.set_trial_state_values(trial._trial_id, TrialState.FAIL)
                 raise _Fatal(raised) from None
             raise
-        except (TrialPruned, *catch) as raised:
+        except ends_trial as raised:
             error = raised
         session.end_training()
         errors = session.group.gather(

@@ -24,6 +24,8 @@ def resumable(steps: int, /, **things: Any) -> Iterator[int]:
             loop.between_steps(step)
             yield step
         loop.finish(len(remaining))
+    if job and job.trainings:
+        job.trainings.end()
 
 
 def cycle(loader: Iterable[T]) -> Iterator[T]:

@@ -53,20 +53,23 @@ def fingerprint(thing: Any, depth: int = _DEPTH) -> int:
     return _of_text(repr(parts))
 
 
-def table_columns(thing: Any, most: int = _SAMPLE_ITEMS) -> list[Any] | None:
-    """At most so many rows of a table or column whose library keeps the values where attributes do not lead."""
+def table_columns(thing: Any, most: int = _SAMPLE_BYTES) -> list[np.ndarray] | None:
+    """Of a table, or a column, whose library keeps the values where attributes do not lead.
+
+    Where they have to be copied, only about so many bytes' worth of rows are.
+    """
     libraries = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__} & _TABLES
-    if not libraries or not hasattr(type(thing), "__len__") or not getattr(thing, "shape", True):
+    if not libraries or not all(hasattr(type(thing), name) for name in ("__len__", "__array__")):
         return None
-    rows = slice(None, None, -(-len(thing) // most) or 1)
-    if "pyarrow" in libraries:
-        parts = getattr(thing, "columns", [thing])
-        return [part[rows].to_pylist() for part in parts] if hasattr(thing, "to_pylist") else None
-    if not hasattr(thing, "__array__"):
-        return None
-    if "pandas" in libraries and thing.ndim == 2:
-        return [column.to_numpy()[rows] for _, column in thing.items()]
-    return [np.asarray(thing)[rows] if "pandas" in libraries else np.asarray(thing[rows])]
+    if "pandas" in libraries:
+        return [column.to_numpy() for _, column in thing.items()] if thing.ndim == 2 else [np.asarray(thing)]
+    size = thing.estimated_size() if "polars" in libraries else thing.nbytes
+    parts = getattr(thing, "columns", [thing]) if "pyarrow" in libraries else [thing]
+    return (
+        [np.asarray(part[:: -(-size // most) or 1]) for part in parts]
+        if getattr(thing, "shape", True)
+        else None
+    )
 
 
 def _attributes(thing: object) -> list[Any]:

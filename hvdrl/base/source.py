@@ -51,10 +51,10 @@ def mentions_rank(frame: FrameType) -> bool:
     return any(_RANK.search(name) for statement in statements_at(frame) for name in names_in(statement))
 
 
-def mentions(text: str) -> bool:
-    """Whether any file of the running code holds this text."""
+def mentions(pattern: str) -> bool:
+    """Whether the pattern is found in any file of the running code."""
     files = {frame.f_code.co_filename for frame in user_frames()}
-    return any(text in line for file in files for line in linecache.getlines(file))
+    return any(re.search(pattern, "".join(linecache.getlines(file))) for file in files)
 
 
 def guarded_by_rank() -> bool:

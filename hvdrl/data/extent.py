@@ -1,15 +1,23 @@
 """Guesses which of a script's loops is the training: the outermost that steps an optimizer and does not build it."""
 
+import ast
+import functools
+import inspect
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
+from typing import Any
 
 from hvdrl.base.frames import user_frames
+from hvdrl.base.objects import attributes
 from hvdrl.base.source import SourceLoop, loops_around
 
 Stack = tuple[tuple[CodeType, int], ...]
 """The user's running code, outermost first: each function with its line."""
+
+_FEW = 16
 
 
 @dataclass
@@ -19,7 +27,7 @@ class Extent:
     path: Stack
     """The calls that led to it, and then its own first line."""
     loop: SourceLoop
-    _thread: int = field(default_factory=threading.get_ident)
+    thread: int = field(default_factory=threading.get_ident)
     _inside: dict[int, bool] = field(default_factory=dict)  # By offset, which is quicker to read than a line.
 
     def __str__(self) -> str:
@@ -37,7 +45,11 @@ class Extent:
                 if self._inside[frame.f_lasti]:
                     return False
             frame = frame.f_back
-        return threading.get_ident() == self._thread
+        return threading.get_ident() == self.thread
+
+    def is_in_a_turn(self) -> bool:
+        """Whether the running code is in its body, and not in the generator that it loops over."""
+        return any(code is self.path[-1][0] and line in self.loop.body for code, line in here())
 
     def is_outside(self, other: "Extent") -> bool:
         """Whether it holds the other, if both hold the running code."""
@@ -67,3 +79,45 @@ def holds(extent: Extent, stack: Stack) -> bool:
         return False
     code, line = stack[depth]
     return code is extent.path[depth][0] and line in extent.loop.body
+
+
+def stepping_again(left: Extent, steps: Mapping[Any, Stack], outside: Stack) -> Extent | None:
+    """The outermost running loop that looks as if it will step one of these optimizers, as a second phase does.
+
+    `steps` has the code that stepped each in the loop that was `left`.
+    """
+    if threading.get_ident() != left.thread:
+        return None
+    callers = {code.co_name for stack in steps.values() for code, _ in stack[len(left.path) - 1 :]}
+    ids, frames = set(map(id, steps)), list(user_frames())[::-1]
+    for extent in around(outside):
+        frame = frames[len(extent.path) - 1]
+        called, kept = _uses(extent.loop.node)
+        if called & {*callers, "step()"}:
+            variables = {**frame.f_globals, **frame.f_locals}
+            if any(_leads_to(variables.get(name), ids) for name in kept):
+                return extent
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _uses(loop: ast.AST) -> tuple[set[str], set[str]]:
+    """The functions that a loop calls, and the variables that it reads and never assigns."""
+    nodes = list(ast.walk(loop))
+    written = [(ast.unparse(node.func), node.args) for node in nodes if isinstance(node, ast.Call)]
+    calls = [(text.rpartition(".")[2], args) for text, args in written if "env" not in text.lower()]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+    called = {name for name, _ in calls} | {f"{name}()" for name, args in calls if not args}
+    return called, {node.id for node in names} - assigned
+
+
+def _leads_to(thing: object, ids: set[int]) -> bool:
+    """Whether it is one of those objects, holds one, or is a function that uses one."""
+    if inspect.isfunction(thing):
+        parts = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+    elif type(thing) in (list, tuple):
+        parts = thing[:_FEW]  # type: ignore[index]
+    else:
+        parts = [value for _, value in attributes(thing)]
+    return not ids.isdisjoint(map(id, [thing, *parts]))

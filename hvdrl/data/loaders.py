@@ -43,8 +43,6 @@ class Surroundings(NamedTuple):
     """Adds a line about shards to the start summary."""
     notice: Callable[[], None]
     """Brings `JobState.training` up to date."""
-    resume: Callable[[], Callable[[], None] | None]
-    """Takes back the guess that a training has ended, if there was one. Returns a way to make it again."""
     is_local: Callable[[Any], bool]
     has_recurrent_model: Callable[[], bool]
 
@@ -150,7 +148,6 @@ class Loaders:
     def _batches(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
         known = self._known[loader]
         self._around.notice()
-        end_again = self._around.resume() if known.trained and self._is_before_training(known) else None
         steps = self._state.steps
         reason = self._why_whole(loader)
         known.passed, known.in_pass = True, False
@@ -174,15 +171,13 @@ class Loaders:
         yield from self._counted(known, own)
         # Workers read ahead, so a short pass can end here before the script has seen its first batch.
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        if steps == self._state.steps and len(own) > ahead and not known.purpose:
-            if end_again:
-                end_again()
-            if not self._warned and self._group.leads:
-                self._warned = True
-                warn(
-                    "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
-                    "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
-                )
+        idle = steps == self._state.steps and len(own) > ahead
+        if idle and not known.purpose and not self._warned and self._group.leads:
+            self._warned = True
+            warn(
+                "No optimizer stepped during this pass over a DataLoader, and each rank saw only its share. "
+                "If it is an evaluation, run the loop under torch.no_grad(), and every rank sees all of it."
+            )
 
     def _whole(self, loader: DataLoader[Any], sampler: Any) -> Iterator[Any]:
         """If the pass turns out to go on with a training that seemed to have ended, the rest is dealt out."""
@@ -270,10 +265,10 @@ class Loaders:
         if self._around.is_local(loader) or self._around.is_local(loader.dataset):
             return "it was passed to hvdrl.local()"
         if not self._known.get(loader, _Known()).purpose:
-            if not self._state.training and not ahead:
-                return "training has not started"
             if not torch.is_grad_enabled():
                 return "a pass under torch.no_grad() is taken for an evaluation"
+            if not self._state.training and not ahead:
+                return "training has not started"
         return _why_indivisible(loader)
 
     def _is_shared(self, loader: DataLoader[Any], final: bool = False) -> bool:

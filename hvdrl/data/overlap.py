@@ -14,6 +14,7 @@ from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 
 _MOST_ROWS, _MOST_ITEMS, _COLUMNS = 2_000_000, 50_000, 32
+_MOST_BYTES = 1 << 28
 _SKETCH = 4096
 _LOOKS = 8  # In each training. An online one makes a new dataset for every rollout.
 _WEIGHTS = np.random.SeedSequence(0).generate_state(_COLUMNS, np.uint64) | np.uint64(1)
@@ -137,14 +138,14 @@ def _checksums(thing: Any) -> np.ndarray | None:
             if 0 < len(thing) <= _MOST_ITEMS
             else None
         )
-    if (columns := table_columns(thing, _MOST_ROWS)) is not None:
-        return _joined(columns)
+    if (columns := table_columns(thing, _MOST_BYTES)) is not None:
+        return _joined([column for column in columns if len(column) == len(thing)])
     if isinstance(thing, Dataset) or (
         hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
     ):
         values = getattr(thing, "__dict__", {}).values()
-        sized = (value for value in values if _has_rows(value) or table_columns(value, 1) is not None)
-        return _joined([value for value in sized if len(value) == len(thing)])  # type: ignore[arg-type]
+        sized = (value for value in values if _has_rows(value) or table_columns(value) is not None)
+        return _joined([value for value in sized if len(value) == len(thing)])
     return None
 
 

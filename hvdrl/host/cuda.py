@@ -67,3 +67,8 @@ def _swap_capture_mode(mode: int) -> int:
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+def is_capturing_now() -> bool:
+    """Whether this thread is capturing a CUDA graph, when no generator's state may be set."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

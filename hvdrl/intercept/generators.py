@@ -105,7 +105,7 @@ class _TorchGenerator(TorchGenerator, metaclass=_StandsIn):
         return _seed(self, super().manual_seed, seed)
 
     def seed(self) -> int:
-        base = super()
+        base: Any = super()
         _seed(self, lambda seed: base.seed() if seed is None else base.manual_seed(seed), None)
         return self.initial_seed()
 

@@ -1,6 +1,5 @@
 """The updates and the loading of normalisers, which together show what a rank has seen by itself."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -37,9 +36,8 @@ def install(patches: Patches, statistics: Statistics) -> Callable[[Iterable[Any]
             kinds |= {object, *filter(normalisers.builds_normalisers, _likely_classes())}
         # A module may be compiled, and says by itself when it is loaded.
         for kind in (kind for kind in kinds - followed if not issubclass(kind, Module)):
-            for name in normalisers.UPDATES:
-                if inspect.isfunction(vars(kind).get(name)) and hasattr(kind, "__weakref__"):
-                    patches.wrap(kind, name, update)
+            for name in normalisers.updating_methods(kind) if hasattr(kind, "__weakref__") else ():
+                patches.wrap(kind, name, update)
         followed.update(kinds)
 
     patches.wrap(Module, "_load_from_state_dict", load)

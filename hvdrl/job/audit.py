@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from hvdrl.base.objects import attributes
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data.overlap import Overlaps
@@ -11,7 +12,7 @@ from hvdrl.sync import local
 from hvdrl.sync.agents import Agents
 from hvdrl.sync.breaks import Breaks
 from hvdrl.sync.sameness import Sameness
-from hvdrl.sync.walk import attributes, script_variables
+from hvdrl.sync.walk import script_variables
 
 
 class Audit:

@@ -105,7 +105,7 @@ class AutomaticRanks(Ranks):
         self.trainings = trainings = Trainings(state, self.seeds, effects, outside)
         self.files = Files(lockstep)
         around = Surroundings(
-            partial(owner.note, "shards"), trainings.notice, trainings.resume, local.holds, self._is_recurrent
+            partial(owner.note, "shards"), trainings.notice, local.holds, self._is_recurrent
         )
         self.loaders = Loaders(lockstep, state, budget, self.audit.overlaps, around)
         self._reach_workers = install.rank(patches, world.hardware, lockstep.rank, state, self.workers)
@@ -162,4 +162,6 @@ class AutomaticRanks(Ranks):
         self.statistics.note_parting(things)
 
     def _is_recurrent(self) -> bool:
-        return next(self.engine.replicas.modules((nn.RNNBase, nn.RNNCellBase)), None) is not None
+        return any(
+            isinstance(module, (nn.RNNBase, nn.RNNCellBase)) for module in self.engine.replicas.modules()
+        )

@@ -9,10 +9,10 @@ next optimizer is built.
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hvdrl.base.frames import call_site
@@ -22,6 +22,7 @@ from hvdrl.base.state import JobState
 from hvdrl.data import extent
 from hvdrl.data.extent import Extent, Stack
 from hvdrl.data.seeds import Seeds
+from hvdrl.host import cuda
 
 _REMEMBERED = 64
 _TRIES = 3  # Steps at which an optimizer's loop is looked for.
@@ -67,6 +68,7 @@ class Trainings:
         self._holding = False
         self._due = False  # A training started while the ranks were lent rank 0's streams.
         self._stepped = False
+        self._last_stepped = 0  # The number of the latest training that has had a step.
         self._loop: Extent | None = None
         self._updates: Extent | None = None  # The innermost loop of steps.
         self._left: Extent | None = None  # The last loop that was left, unless the script has seeded since.
@@ -78,9 +80,25 @@ class Trainings:
     def notice(self) -> None:
         """Called wherever it matters whether the ranks are apart."""
         loop = self._loop
-        if loop and loop.is_left() and not (self._calls or self._seeds.lent or self._state.suspended):
+        unsure = loop.is_left() if loop else self._left and not self._state.training
+        if not unsure or self._calls or self._seeds.lent or self._state.suspended or cuda.is_capturing_now():
+            return
+        if loop:
             self._guess_end(f"the code has left the loop at {loop}")
             self._left = loop
+        last = {
+            optimizer: origin.last_step
+            for optimizer, origin in self._origins.items()
+            if origin.training == self._last_stepped
+        }
+        if (
+            self._left
+            and not self._holding
+            and (again := extent.stepping_again(self._left, last, self._outside))
+        ):
+            log.debug("seeds: the loop at %s goes on with the same optimizer", again)
+            self._loop = again
+            self.start(search=False)
 
     def start(self, search: bool = True) -> None:
         """From here on each rank draws its own random numbers."""
@@ -99,7 +117,7 @@ class Trainings:
 
     def end(self) -> None:
         """A collective. The ranks come together, unless this code is part of a larger training."""
-        if self._calls or not self._state.distributed or (self._loop and not self._loop.is_left()):
+        if self._calls or not self._state.distributed or (self._loop and self._loop.is_in_a_turn()):
             return
         self._effects.meet("end a training", True)
         self._effects.settle()
@@ -111,14 +129,6 @@ class Trainings:
         """A collective, at the end of the job. The code after it draws alike."""
         self._seeds.reunite()
         self._close("the job ends")
-
-    def resume(self) -> Callable[[], None] | None:
-        """Take back the guess that a loop was the whole training. Returns a way to make it again."""
-        if not self._left:
-            return None
-        self.start(search=False)
-        self._stepped = True
-        return partial(self._guess_end, "no step has followed")
 
     def meet(self) -> None:
         """A collective, before a model is shared. A rank whose last training is over waits here for the others."""
@@ -188,8 +198,11 @@ class Trainings:
             self.start(search=origin.training < 0)
         self._stepped = True
         if origin.training != self.count:
-            origin.continues = origin.continues or origin.training >= 0
+            origin.continues = origin.continues or origin.training == self._last_stepped
             origin.training, origin.tries = self.count, _TRIES
+        if self._last_stepped != self.count:
+            self._last_stepped = self.count
+            self._versions.clear()
         if origin.tries and not self._calls:
             self._find_loop(origin)
 
@@ -241,4 +254,4 @@ class Trainings:
 
 def _first(optimizer: Optimizer) -> Tensor | None:
     params = optimizer.param_groups[0]["params"]
-    return params[0] if params and not params[0].is_inference() else None
+    return params[0] if params and not is_lazy(params[0]) and not params[0].is_inference() else None

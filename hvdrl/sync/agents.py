@@ -19,10 +19,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hvdrl.base.frames import in_script, is_installed, user_frames
+from hvdrl.base.objects import attributes, reference
 from hvdrl.base.source import reassigned_attributes
 from hvdrl.comm.group import Group
 from hvdrl.sync import local
-from hvdrl.sync.walk import attributes, reference, script_variables
+from hvdrl.sync.walk import script_variables
 
 _KNOWN = re.compile(
     r"gamma|tau|polyak|(gae_)?la?mb?da_?|lam|(\w+_)?(lr|learning_rate|coeff?|coefficient|weight_decay)|lr_\w+|"
@@ -115,7 +116,7 @@ class Agents:
             ):
                 if id(part) not in own and not self._is_local(part):
                     for name, value in attributes(part):
-                        if _is_setting(type(part), name, files):
+                        if _is_setting(type(part), name, files):  # type: ignore[arg-type]
                             yield from _plain(f"{inner}.{name}", value)
                             if _KNOWN.fullmatch(name):  # Such as a schedule.
                                 yield from _fields(f"{inner}.{name}", value, depth=1)

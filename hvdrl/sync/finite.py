@@ -65,10 +65,13 @@ class DeviceLog:
         self._first = torch.full((), _NEVER, dtype=torch.int64, device=flat.device)
         self._suspect: tuple[Tensor, Tensor] | None = None
 
-    def scan(self) -> None:
-        """While the buffer holds this rank's own gradients. NaN counts as the largest value."""
+    def scan(self, again: bool) -> None:
+        """While the buffer holds this rank's own gradients, or `again` their mean. NaN counts as the largest value."""
         peak, place = self._flat.abs().max(0)
-        self._suspect = peak < math.inf, place
+        if not again:
+            self._suspect = peak < math.inf, place
+        elif self._suspect:
+            self._suspect = self._suspect[0] | (peak < math.inf), self._suspect[1]
 
     def clear(self) -> None:
         self._suspect = None

@@ -32,6 +32,8 @@ class FlatGradients:
         self.number = number
         self.fresh = False
         """Whether these gradients have been averaged since they were last used for a step."""
+        self.doubted = False
+        """Whether they are to be averaged again, though no backward pass has been seen to write to them."""
         self.buffers: list[Buffer] = []
         self.logs: list[DeviceLog] = []
         """Of the buffers that are on a GPU."""
@@ -46,14 +48,14 @@ class FlatGradients:
         self._adopted: dict[int, weakref.ref[Tensor]] = {}
         self._versions: dict[int, int] = {}
         self._guarded: list[int] | None = None
-        self._doubted: bool | None = None
+        self._uses_data: bool | None = None
 
     def params(self) -> list[Tensor | None]:
         return [ref() for ref in self._refs]
 
     def seal(self) -> None:
         """Record that the gradients, as they are now, are the same on every rank."""
-        self.fresh, self._guarded = True, None
+        self.fresh, self.doubted, self._guarded = True, False, None
         for buffer in self.buffers:
             buffer.seal()
         if self._copied:
@@ -65,15 +67,16 @@ class FlatGradients:
         Reading a GPU's would stall the step. So those are averaged again if the running code mentions `grad.data`.
         """
         if self.logs:
-            self._doubted = mentions("grad.data") if self._doubted is None else self._doubted
+            self._uses_data = mentions(r"grad\.data\b") if self._uses_data is None else self._uses_data
             self.seal()
-            self.fresh = not self._doubted
+            self.doubted = self._uses_data
         else:
             digest = self._digest()
             self.seal()
             self._guarded = digest
 
     def is_averaged(self, params: Sequence[Tensor | None]) -> bool:
+        """It also finds out whether they are `doubted`."""
         if not self.fresh or not all(buffer.averaged for buffer in self.buffers):
             return False
         for index, (param, kind) in enumerate(zip(params, self.kinds, strict=True)):
@@ -87,10 +90,9 @@ class FlatGradients:
             elif not kind or grad.is_sparse or grad.data_ptr() != self._pointers[index]:
                 return False
         if (before := self._guarded) is not None:
-            if self._digest() != before:
-                return False
+            changed = self._digest() != before
             self.seal()
-            self._guarded = before
+            self._guarded, self.doubted = before, changed
         return True
 
     def _digest(self) -> list[int]:

@@ -30,6 +30,7 @@ _ROLES = {
     }.items()
     for name in names.split()
 }
+_SETS = re.compile(r"load|set|restore|init|copy|save|state|from_(?!moments)|^__(?!call)")
 _NUMBERS = (int, float, np.number, np.ndarray, torch.Tensor)
 
 
@@ -61,6 +62,17 @@ def builds_normalisers(kind: type) -> bool:
     if members.keys().isdisjoint(UPDATES[:-1]) or not inspect.isfunction(members.get("__init__")):
         return False
     return bool(_by_role(members["__init__"].__code__.co_names))
+
+
+def updating_methods(kind: type) -> list[str]:
+    """Those that the class defines and that may take samples, whatever their names."""
+    return [
+        name
+        for name, member in vars(kind).items()
+        if inspect.isfunction(member)
+        and not _SETS.search(name)
+        and (name in UPDATES or any(_role(used) in ("count", "n") for used in member.__code__.co_names))
+    ]
 
 
 def count_mark(normaliser: object) -> object:
@@ -146,9 +158,13 @@ def _fields(thing: object) -> Mapping[str, str]:
     return _by_role(tuple(name for name, value in held.items() if issubclass(type(value), _NUMBERS)))
 
 
+def _role(name: object) -> str | None:
+    return _ROLES.get(_PREFIX.sub("", str(name)).rstrip("_"))
+
+
 @functools.lru_cache(maxsize=4096)
 def _by_role(names: tuple[str, ...]) -> Mapping[str, str]:
-    roles = [(role, name) for name in names if (role := _ROLES.get(_PREFIX.sub("", str(name)).rstrip("_")))]
+    roles = [(role, name) for name in names if (role := _role(name))]
     found = dict(roles)
     if len(found) < len(roles):  # It keeps two sets of statistics, and nothing tells which count is whose.
         return {}

@@ -11,7 +11,7 @@ from hvdrl.base.messages import log, warn
 from hvdrl.comm.group import Group
 
 _DRIFT, _LAG = 1e-3, 0.5
-_FOLLOWS = re.compile(r"targ|old|(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+_FOLLOWS = re.compile(r"targ|(?<![a-z])(old|ema)(?![a-z])", re.IGNORECASE)
 """Copies of a trained network, which ranks may refresh at different times."""
 _NOISE = re.compile(r"(noise|eps)\w*$", re.IGNORECASE)
 """What a noisy layer draws anew at each pass."""
@@ -28,33 +28,35 @@ class Overwrites:
     def note_new(self, tensor: Tensor, distance: float) -> None:
         self._new[tensor] = distance, checksum(tensor)
 
-    def note_trained(self, params: Iterable[Tensor]) -> None:
-        for param in params if self._new else ():
-            self._new.pop(param, None)
+    def note_trained(self, ids: set[int]) -> None:
+        for tensor in [tensor for tensor in self._new if id(tensor) in ids]:
+            del self._new[tensor]
 
     def report(
-        self, distances: Iterable[tuple[Tensor, float]], names: Callable[[], Mapping[int, str]]
+        self, distances: Iterable[tuple[Tensor, float]], describe: Callable[[], Mapping[int, tuple[str, str]]]
     ) -> None:
-        """A collective, at a check. `distances` are relative, of the tensors that this rank has just lost."""
+        """A collective, at a check. `distances` are relative, of the tensors that this rank has just lost.
+
+        `describe` gives each tensor's module and name.
+        """
         # A new tensor that has been written to since was about to lose its first values anyway.
         lost = [(tensor, far, True) for tensor, (far, kept) in self._new.items() if checksum(tensor) == kept]
         lost += [(tensor, far, False) for tensor, far in distances]
         lost = [entry for entry in lost if entry[1] > _DRIFT]
         self._new.clear()
-        known = names() if lost else {}
-        own = {}
+        known = describe() if lost else {}
+        own: dict[str, str] = {}
         for tensor, distance, new in lost:
-            name = known.get(id(tensor), "a tensor")
-            if not _NOISE.search(name.partition(" of the ")[0]) and not (
-                _FOLLOWS.search(name) and (new or distance < _LAG)
-            ):
-                own.setdefault(name.partition(" of the ")[2] or name.partition(".")[0], name)
+            module, name = known.get(id(tensor), ("", ""))
+            lags = _FOLLOWS.search(name) and (new or distance < _LAG)
+            if name and not lags and not _NOISE.search(name.partition(" of the ")[0]):
+                own.setdefault(module, name)
         for rank, found in self._group.gather("report what was overwritten", own).items():
-            for owner, name in found.items():
+            for module, name in found.items():
                 log.debug("check: %s is now rank 0's on rank %d", name, rank)
-                if owner not in self._said and self._group.leads:
+                if self._said.isdisjoint((module, name)) and self._group.leads:
                     warn(
                         f"No optimizer trains {name}, and rank {rank} held other values in it. All ranks now have "
                         "rank 0's. If each rank is meant to keep its own, pass the module to hvdrl.local()."
                     )
-                self._said.add(owner)
+                self._said.update((module, name))

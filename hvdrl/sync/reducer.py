@@ -141,8 +141,10 @@ class Reducer:
     ) -> Notes:
         """Replace each gradient by its mean."""
         lockstep, params = self._lockstep, gradients.params()
-        needed = scaled or not gradients.is_averaged(params)
-        kinds, origin = self._prepare(gradients, params, scaled) if needed else (gradients.kinds, None)
+        stale = scaled or not gradients.is_averaged(params)
+        again = not stale and gradients.doubted
+        needed = stale or again
+        kinds, origin = self._prepare(gradients, params, scaled, again) if needed else (gradients.kinds, None)
         own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
 
         def load() -> list[Tensor]:
@@ -167,10 +169,12 @@ class Reducer:
         if notes.kinds_differ or SPARSE in kinds:
             gradients.hand_out(params, kinds)
         gradients.kinds = kinds
-        self._suspects.pop(gradients, None)
+        earlier = self._suspects.pop(gradients, None)
         if notes.flags & _BROKEN:
             found = lockstep.gather("trace a gradient that is not finite", origin).values()
-            self._suspects[gradients] = [origin for origin in found if origin]
+            self._suspects[gradients] = (
+                earlier if again and earlier else [origin for origin in found if origin]
+            )
         for log in gradients.logs if scaled or not needed else ():
             log.clear()
         if gradients.logs and (capture := self.capture):
@@ -241,7 +245,7 @@ class Reducer:
         return self._lockstep.sum(f"capture and later {what}", load_and_record, needed, notes, captured=True)
 
     def _prepare(
-        self, gradients: FlatGradients, params: Sequence[Tensor | None], scaled: bool
+        self, gradients: FlatGradients, params: Sequence[Tensor | None], scaled: bool, again: bool
     ) -> tuple[bytes, finite.Origin | None]:
         """Collect this rank's gradients, and look at them while they are still its own."""
         kinds = gradients.gather(params)
@@ -257,7 +261,7 @@ class Reducer:
         if scaled:
             return kinds, None
         for log in logs:
-            log.scan()
+            log.scan(again)
         if any(map(finite.may_be_broken, totals)):
             index = finite.first_broken(gradients.views)
             if index is not None:

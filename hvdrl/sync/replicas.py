@@ -1,5 +1,6 @@
 """The job's model: everything that must be the same on all ranks, and the check that it is."""
 
+import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,11 +8,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module, Parameter
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvdrl.base.fingerprint import checksum
 from hvdrl.base.messages import warn
 from hvdrl.comm.group import Group
 from hvdrl.sync import copies, local, normalisers
@@ -20,6 +19,9 @@ from hvdrl.sync.overwrites import Overwrites
 from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.walk import stack_roots, walk
 
+_NORM = re.compile(
+    r"(batch|instance)(re)?norm", re.IGNORECASE
+)  # Their statistics follow a rank's own batches.
 _DRIFT = (
     "Something other than a distributed optimizer changed them, using a rank's own data or random numbers. "
     "Make that change inside `with hvdrl.same_random():`, compute it from hvdrl.mean(), or follow it with "
@@ -78,7 +80,10 @@ class Replicas:
         ]
         if wrong:
             self._explain(pieces, what, wrong)
-        self._note_lost(copies.make_equal(self._group, pieces, difference), difference, new.values())
+        self._note_lost(
+            copies.make_equal(self._group, pieces, difference), pieces, difference.prints[self._group.rank]
+        )
+        self._overwrites.note_trained(_trained(new.values()))
         for key, piece in pieces.items():
             if key not in difference.lonely:
                 self._admitted[piece] = True
@@ -109,10 +114,9 @@ class Replicas:
             named = copies.compare(self._group, "name the differences", pieces, self.names(deep=True))
             named.require_same_values(drifted, f"This was found {when}. {_DRIFT}")
         lost = copies.send(self._group, pieces, difference.values)
-        expected = (
-            {id(buffer) for norm in self.modules(_NormBase) for buffer in norm.buffers()} if lost else set()
-        )
-        self._overwrites.report([entry for entry in lost if id(entry[0]) not in expected], self.names)
+        norms = (m for m in self.modules() if any(_NORM.search(kind.__name__) for kind in type(m).__mro__))
+        expected = {id(buffer) for norm in norms for buffer in norm.buffers()} if lost else set()
+        self._overwrites.report([entry for entry in lost if id(entry[0]) not in expected], self._describe)
 
     def take_leaders(self) -> None:
         """Replace everything by the leader's, after ranks took different numbers of steps."""
@@ -120,12 +124,10 @@ class Replicas:
         pieces = self._pieces()
         copies.make_equal(self._group, pieces, copies.compare(self._group, "take rank 0's model", pieces, {}))
 
-    def modules(self, kinds: type | tuple[type, ...]) -> Iterator[Module]:
-        """The model's modules of these kinds."""
+    def modules(self) -> Iterator[Module]:
+        """The model's, inner ones too."""
         for _, member in self._alive():
-            yield from (
-                (m for m in member.modules() if isinstance(m, kinds)) if isinstance(member, Module) else ()
-            )
+            yield from member.modules() if isinstance(member, Module) else ()
 
     def learn_names(self, things: Mapping[str, Any], better: bool) -> None:
         """Name each piece after what holds it. A module's name for a parameter beats an optimizer's."""
@@ -174,15 +176,23 @@ class Replicas:
         return copies.unique(pair for pair in pairs if id(pair[1]) not in own)
 
     def _note_lost(
-        self, lost: list[tuple[Tensor, float]], difference: copies.Difference, new: Iterable[Any]
+        self, lost: list[tuple[Tensor, float]], pieces: Mapping[str, Any], own: Mapping[str, copies.Print]
     ) -> None:
-        """A tensor that equals another is a copy, such as a target network's."""
-        checksums = Counter(entry.checksum for entry in difference.prints[self._group.active[0]].values())
+        """A tensor that equalled another was a copy, such as a target network's."""
+        counts = Counter(entry.checksum for entry in own.values())
+        copied = {id(pieces[key]) for key, entry in own.items() if counts[entry.checksum] > 1}
         for tensor, distance in lost:
-            if checksums[checksum(tensor)] == 1:
+            if id(tensor) not in copied:
                 self._overwrites.note_new(tensor, distance)
-        for optimizer in (thing for thing in new if isinstance(thing, Optimizer)):
-            self._overwrites.note_trained(copies.parameters(optimizer))
+
+    def _describe(self) -> dict[int, tuple[str, str]]:
+        """For each piece, by `id`: the member that holds it, and its name."""
+        names = self.names(deep=True)
+        return {
+            id(piece): (key, names.get(id(piece), path))
+            for key, member in self._alive()
+            for path, piece in copies.pieces(key, member, attributes=True)
+        }
 
     def _explain(self, pieces: Mapping[str, Any], what: str, keys: list[str]) -> None:
         copies.compare(self._group, what, pieces, self.names(deep=True)).require_same_shapes(keys)

@@ -9,11 +9,12 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.base.messages import log
+from hvdrl.base.objects import reference
 from hvdrl.comm.group import Group
 from hvdrl.host.workers import Workers
 from hvdrl.sync import local, normalisers
 from hvdrl.sync.normalisers import Moments
-from hvdrl.sync.walk import reference, walk
+from hvdrl.sync.walk import walk
 
 
 @dataclass

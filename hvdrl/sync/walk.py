@@ -1,10 +1,8 @@
 """Finds modules, optimizers, tensors and normalisers by following attributes, and names them by path."""
 
 import re
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 
 from hvdrl.base.frames import in_script, user_frames
+from hvdrl.base.objects import attributes
 from hvdrl.sync.normalisers import is_normaliser
 
 Roots = Iterable[tuple[str, Any]]
@@ -78,25 +77,6 @@ def visit(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: [])
             queue.extend((path + step, child, depth + 1) for step, child in _children(thing))
             queue.extend((f"{path}.<{n}>", part, depth + 1) for n, part in enumerate(parts(thing)))
     return found
-
-
-def attributes(thing: object) -> list[tuple[str, Any]]:
-    """Those that it stores, read without calling its code."""
-    slots = [name for cls in type(thing).__mro__ for name in vars(cls).get("__slots__", ())]
-    found = []
-    for name in ["__dict__", *(name for name in slots if not name.startswith("__"))]:
-        with suppress(AttributeError):
-            value = object.__getattribute__(thing, name)
-            found += list(value.items()) if name == "__dict__" else [(name, value)]
-    return found
-
-
-def reference(thing: object) -> Callable[[], Any]:
-    """A weak one, if the thing takes one."""
-    try:
-        return weakref.ref(thing)
-    except TypeError:
-        return lambda: thing
 
 
 def stack_roots() -> Roots:

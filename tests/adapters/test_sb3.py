@@ -81,7 +81,7 @@ def test_her():
 @pytest.mark.ranks(usual=["mpi2"])
 @pytest.mark.parametrize("name", ["PPO", "RecurrentPPO", "MaskablePPO"])
 def test_target_kl_trips_on_one_rank_only(name):
-    limit = of_rank(1e9, 1e-9)
+    limit = hvdrl.local(of_rank(1e9, 1e-9))
     model = create(name, target_kl=limit, learning_rate=0.1)
     with every_step_compared() as steps:
         model.learn(32)

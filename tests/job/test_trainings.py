@@ -189,27 +189,60 @@ def test_work_on_one_rank_after_the_loop_waits_for_nobody():
     assert MPI.COMM_WORLD.allreduce(1) == hvdrl.size()
 
 
+@on_ranks
+def test_a_second_phase_with_the_same_optimizer_is_apart_from_its_first_sample():
+    net = mlp(3, 1)
+    optimizer = torch.optim.SGD(net.parameters())
+    for _ in range(2):
+        step(net, optimizer)
+    assert_agreed(random.random())
+    for _ in range(2):
+        assert_distinct(random.random())
+        step(net, optimizer)
+    assert_agreed(random.random())
+
+
+@pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.ranks(via=["mpi"])
-def test_a_second_loop_with_the_same_optimizer_still_divides_its_loaders():
-    w, seen = weight(1.0), []
+def test_a_second_phase_still_divides_its_loader(hidden):
+    w = weight(1.0)
     optimizer = torch.optim.SGD([w], lr=0.01)
 
-    def epoch(loader):
-        seen.append([])
+    def epoch(loader, update):
+        seen = []
         for batch in loader:
             (w * batch.sum()).backward()
-            optimizer.step()
-            seen[-1] += batch.tolist()
+            update() if hidden else update.step()
+            seen += batch.tolist()
+        return seen
 
-    loader = DataLoader(range(8), batch_size=2)
-    epoch(loader)
-    random.random()
-    epoch(loader)
-    random.random()
-    epoch(DataLoader(range(10), batch_size=2))
-    assert seen == of_rank(
-        [[0, 2, 4, 6]] * 2 + [[0, 1, 2, 3, 6, 7]], [[1, 3, 5, 7]] * 2 + [[0, 1, 4, 5, 8, 9]]
-    )
+    update = optimizer.step if hidden else optimizer
+    assert epoch(DataLoader(range(8), batch_size=2), update) == of_rank([0, 2, 4, 6], [1, 3, 5, 7])
+    wanted = of_rank([0, 1, 2, 3, 6, 7], [0, 1, 4, 5, 8, 9]) if hidden else list(range(hvdrl.rank(), 10, 2))
+    assert epoch(DataLoader(range(10), batch_size=2), update) == wanted
+
+
+@on_ranks
+def test_generations_of_a_population_that_lasts():
+    population = [mlp(3, 1) for _ in range(2)]
+    for _ in range(4):
+        for net in population:
+            assert_distinct(fit(net))
+        assert_agreed(random.random())
+
+
+@on_ranks
+def test_a_resumable_loop_ends_with_the_numbers_of_one_process():
+    def experiment():
+        torch.manual_seed(0)
+        net = mlp(3, 1)
+        optimizer = torch.optim.SGD(net.parameters())
+        during = []
+        for _ in hvdrl.resumable(3):
+            during.append(step(net, optimizer))
+        return torch.rand(1).item(), during
+
+    assert_as_alone(experiment)
 
 
 @on_ranks

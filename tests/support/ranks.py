@@ -132,7 +132,6 @@ def pytest_collection_modifyitems(items):
         items[:] = [by_id[name] for name in json.loads(Path(RESULTS, "tests.json").read_text())]
         if os.environ.get("HVDRL_SHARE_GPUS") == "True":  # They then take the route of ranks with a GPU each.
             os.environ["NCCL_HOSTID"] = f"test-rank-{hvdrl.rank()}"
-        gc.freeze()  # Each job scans the heap for generators, and the libraries' objects are most of it.
 
 
 def _run_here(item, mark):
@@ -140,6 +139,7 @@ def _run_here(item, mark):
     folder = Path(RESULTS, f"work{item.session.items.index(item)}")
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
+    gc.freeze()  # Each training scans the heap for generators, and the libraries' objects are most of it.
     with Path(RESULTS, f"{hvdrl.rank()}.stack").open("w") as stack:
         faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True, file=stack)
         hvdrl.barrier()
