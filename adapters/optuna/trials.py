@@ -58,7 +58,8 @@ class Trials:
     ) -> Any:
         """An error that ends the study leaves at once, so that it ends the job as any other does."""
         session = Session.current()
-        value, error, ends_trial = None, None, (TrialPruned, *catch)
+        ends_trial: tuple[type[Exception], ...] = (TrialPruned, *catch)
+        value, error = None, None
         try:
             value = objective(trial)
         except (hvdrl.SyncError, hvdrl.RankFailedError) as raised:

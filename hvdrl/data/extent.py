@@ -5,10 +5,10 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvdrl.base.frames import user_frames
 from hvdrl.base.objects import attributes
@@ -81,19 +81,39 @@ def holds(extent: Extent, stack: Stack) -> bool:
     return code is extent.path[depth][0] and line in extent.loop.body
 
 
-def stepping_again(left: Extent, steps: Mapping[Any, Stack], outside: Stack) -> Extent | None:
-    """The outermost running loop that looks as if it will step one of these optimizers, as a second phase does.
+class Use(NamedTuple):
+    """An optimizer, with the code that built it and the code that stepped it."""
 
-    `steps` has the code that stepped each in the loop that was `left`.
-    """
+    optimizer: Any
+    built: Stack
+    stepped: Stack
+
+
+def place() -> Hashable:
+    """Stands for where all the running code is, and is quicker to get than `here`."""
+    frame: FrameType | None = sys._getframe(1)
+    found = []
+    while frame is not None:
+        found.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def stepping_again(left: Extent, uses: Sequence[Use], outside: Stack) -> Extent | None:
+    """The outermost running loop that looks as if it will step these optimizers, and not build them anew."""
     if threading.get_ident() != left.thread:
         return None
-    callers = {code.co_name for stack in steps.values() for code, _ in stack[len(left.path) - 1 :]}
-    ids, frames = set(map(id, steps)), list(user_frames())[::-1]
+    steps = {"step()"} | {code.co_name for use in uses for code, _ in use.stepped[len(left.path) - 1 :]}
+    builds = {
+        name
+        for use in uses
+        for name in (type(use.optimizer).__name__, *(code.co_name for code, _ in use.built))
+    }
+    ids, frames = {id(use.optimizer) for use in uses}, list(user_frames())[::-1]
     for extent in around(outside):
         frame = frames[len(extent.path) - 1]
         called, kept = _uses(extent.loop.node)
-        if called & {*callers, "step()"}:
+        if called & steps and not called & builds and not any(holds(extent, use.built) for use in uses):
             variables = {**frame.f_globals, **frame.f_locals}
             if any(_leads_to(variables.get(name), ids) for name in kept):
                 return extent

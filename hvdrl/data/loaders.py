@@ -53,11 +53,11 @@ class _Known:
     shared: bool = True
     """Whether all ranks hold the same dataset. Once they have not, it is never asked again."""
     compared: bool = False
-    evaluated: bool = False
-    """Whether the latest pass was an evaluation, which every rank makes over all of it."""
-    passed: bool = False
+    whole: Literal["during a training", "outside one"] | None = None
+    """When the latest pass was made, if every rank made it over all of the data."""
     in_pass: bool = False
     trained: bool = False
+    """Whether an optimizer has stepped during a pass."""
     keeps_length: bool = False
     """Whether the script has taken its length before the training, and so counts on that many steps."""
     purpose: Literal["training", "evaluation"] | None = None
@@ -112,7 +112,7 @@ class Loaders:
     def divide(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
         """A collective. Have every pass over this loader dealt out, in any grad mode."""
         known = self._known.setdefault(loader, _Known())
-        known.purpose, known.evaluated, known.keeps_length = purpose, False, False
+        known.purpose, known.whole, known.keeps_length = purpose, None, False
         plain = type(loader.batch_sampler) is BatchSampler
         reason = _why_indivisible(loader) or ("" if plain else "it makes its own batches")
         if reason and purpose == "training" and self._state.options.batch == "split":
@@ -128,12 +128,11 @@ class Loaders:
         self._around.notice()
         known = self._known.setdefault(loader, _Known())
         if self._is_before_training(known) and not (known.trained or known.in_pass or known.keeps_length):
-            known.keeps_length = self._state.options.batch == "per_rank" and usage.keeps_length(known.passed)
-        if (
-            self._why_whole(loader, ahead=known.trained and not known.evaluated)
-            or known.keeps_length
-            or known.evaluated
-        ):
+            known.keeps_length = self._state.options.batch == "per_rank" and usage.keeps_length(
+                bool(known.whole)
+            )
+        just_passed = known.whole == "during a training" or (known.whole and not self._state.training)
+        if just_passed or known.keeps_length or self._why_whole(loader, ahead=known.trained):
             return len(sampler)
         ranks = len(self._group.active) if known.shared and self._state.options.shard else 1
         if type(sampler) is not BatchSampler:
@@ -150,10 +149,9 @@ class Loaders:
         self._around.notice()
         steps = self._state.steps
         reason = self._why_whole(loader)
-        known.passed, known.in_pass = True, False
-        if (self._state.training or self._state.steps) and not known.purpose:
-            known.evaluated = not torch.is_grad_enabled()
+        known.whole, known.in_pass = None, False
         if reason:
+            known.whole = "during a training" if self._state.training else "outside one"
             log.debug("loader: not sharded at %s, because %s", call_site(), reason)
             yield from self._whole(loader, sampler)
             return
@@ -201,17 +199,9 @@ class Loaders:
         group, known, ranks = self._group, self._known[loader], len(self._group.active)
         plain = type(sampler) is BatchSampler
         whole_batches = known.keeps_length or self._follows_on(loader, known)
-        own = (
-            (
-                list(sampler.sampler if plain and not whole_batches else sampler),
-                whole_batches,
-                known.keeps_length,
-            )
-            if group.leads
-            else None
-        )
+        source = sampler.sampler if plain and not whole_batches else sampler
+        own = (list(source), whole_batches, known.keeps_length) if group.leads else None
         order, whole_batches, known.keeps_length = group.broadcast("shard a DataLoader", own)
-        noun = "samples" if plain and not whole_batches else "batches"
         if known.keeps_length:
             self._around.note(
                 f"{known.name} keeps the {len(order)} steps a pass that the script counted before its optimizer "
@@ -223,6 +213,7 @@ class Loaders:
                 f"{known.name} is in order and may carry state, so each rank gets one stretch of it"
             )
             return dealing.deal_stretches(order, ranks, plain and sampler.drop_last)[group.position]
+        noun = "samples" if plain else "batches"
         require_enough(len(order), ranks, noun, "set shard=False")
         self._around.note(f"a DataLoader's {len(order)} {noun}, dealt to {ranks} ranks")
         dealt = (

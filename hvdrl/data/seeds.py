@@ -50,10 +50,9 @@ class Seeds:
         """Whether a seed that is given now should lead to this rank's own numbers."""
         return self._state.training and not self.lent and self._early is None
 
-    def part(self, found: Iterable[Stream] | None) -> None:
-        """Each rank goes its own way. `found` are streams that a search would miss; None skips the search."""
-        if found is not None:
-            _ledger.add([*streams.existing(), *found])
+    def part(self, found: Iterable[Stream], search: bool) -> None:
+        """Each rank goes its own way, with these streams too. A `search` of the heap takes about 0.1 s."""
+        _ledger.add([*(streams.existing() if search else ()), *found])
         _ledger.part(self._group.rank)
         self._early, self._fresh_count = None, 0
         self._fresh.clear()

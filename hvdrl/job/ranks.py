@@ -123,11 +123,9 @@ class AutomaticRanks(Ranks):
         super().attach(things, strict)
         optimizers = [thing for thing in things.values() if issubclass(type(thing), Optimizer)]
         if self.engine.optimizers() if strict else optimizers:
-            for optimizer in optimizers:
-                self.trainings.found(optimizer)
             self._attached = things
             try:
-                self.trainings.start()
+                self.trainings.start_with(optimizers)
             finally:
                 self._attached = {}
             self.statistics.track(things)
@@ -150,11 +148,11 @@ class AutomaticRanks(Ranks):
     def _part(self, anew: bool) -> None:
         self.audit.note_parting(anew)
         link.own().count_parting()
-        if not anew:
-            self.seeds.part(None)
+        if not (anew or self._attached):
+            self.seeds.part((), search=False)
             return
         things = walk.visit([*self._attached.items(), *walk.stack_roots()])
-        self.seeds.part(walk.torch_generators(things))
+        self.seeds.part(walk.torch_generators(things), search=anew)
         for envs in filter(self.workers.has_them, things.values()):
             self._reach_workers(envs)
         self._reach_imports()

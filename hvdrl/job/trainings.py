@@ -7,7 +7,7 @@ next optimizer is built.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from hvdrl.data.extent import Extent, Stack
 from hvdrl.data.seeds import Seeds
 from hvdrl.host import cuda
 
-_REMEMBERED = 64
+_REMEMBERED, _PLACES = 64, 4096
 _TRIES = 3  # Steps at which an optimizer's loop is looked for.
 
 
@@ -73,6 +73,7 @@ class Trainings:
         self._updates: Extent | None = None  # The innermost loop of steps.
         self._left: Extent | None = None  # The last loop that was left, unless the script has seeded since.
         self._unmet = False  # Whether a training has ended since the ranks last met.
+        self._no_second_phase: set[Hashable] = set()
         self._too_narrow: set[Stack] = set()
         self._origins: weakref.WeakKeyDictionary[Optimizer, _Origin] = weakref.WeakKeyDictionary()
         self._versions: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -86,19 +87,9 @@ class Trainings:
         if loop:
             self._guess_end(f"the code has left the loop at {loop}")
             self._left = loop
-        last = {
-            optimizer: origin.last_step
-            for optimizer, origin in self._origins.items()
-            if origin.training == self._last_stepped
-        }
-        if (
-            self._left
-            and not self._holding
-            and (again := extent.stepping_again(self._left, last, self._outside))
-        ):
-            log.debug("seeds: the loop at %s goes on with the same optimizer", again)
-            self._loop = again
-            self.start(search=False)
+            self._no_second_phase.clear()
+        if self._left and not self._holding and (place := extent.place()) not in self._no_second_phase:
+            self._look_for_second_phase(self._left, place)
 
     def start(self, search: bool = True) -> None:
         """From here on each rank draws its own random numbers."""
@@ -179,9 +170,10 @@ class Trainings:
         else:
             self._guess_end(f"the script seeds again at {call_site()}")
 
-    def found(self, optimizer: Optimizer) -> None:
-        """It was built before the job, and so outside all of its loops."""
-        self._origins.setdefault(optimizer, _Origin(()))
+    def start_with(self, optimizers: list[Optimizer]) -> None:
+        """One that hvdrl has not seen being built is older than the job, and so than all of its loops."""
+        origins = [self._origins.setdefault(optimizer, _Origin(())) for optimizer in optimizers]
+        self.start(search=not any(origin.training >= 0 for origin in origins))
 
     def built(self, optimizer: Optimizer) -> None:
         origin = self._origins[optimizer] = _Origin(extent.here())
@@ -211,6 +203,19 @@ class Trainings:
             if len(self._versions) > _REMEMBERED:
                 self._versions.clear()
             self._versions[id(param)] = weakref.ref(param), param._version
+
+    def _look_for_second_phase(self, left: Extent, place: Hashable) -> None:
+        last = [
+            extent.Use(optimizer, origin.built or (), origin.last_step)
+            for optimizer, origin in self._origins.items()
+            if origin.training == self._last_stepped
+        ]
+        if again := extent.stepping_again(left, last, self._outside):
+            log.debug("seeds: the loop at %s goes on with the same optimizer", again)
+            self._loop = again
+            self.start(search=False)
+        elif len(self._no_second_phase) < _PLACES:
+            self._no_second_phase.add(place)
 
     def _find_loop(self, origin: _Origin) -> None:
         loops, stack = extent.around(self._outside), extent.here()

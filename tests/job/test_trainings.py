@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import sys
+import types
 from random import randint
 
 import numpy as np
@@ -220,6 +221,17 @@ def test_a_second_phase_still_divides_its_loader(hidden):
     assert epoch(DataLoader(range(8), batch_size=2), update) == of_rank([0, 2, 4, 6], [1, 3, 5, 7])
     wanted = of_rank([0, 1, 2, 3, 6, 7], [0, 1, 4, 5, 8, 9]) if hidden else list(range(hvdrl.rank(), 10, 2))
     assert epoch(DataLoader(range(10), batch_size=2), update) == wanted
+
+
+@on_ranks
+def test_folds_of_a_trainer_that_still_holds_its_last_optimizer():
+    trainer = types.SimpleNamespace()
+    for _ in range(3):
+        assert_agreed(np.random.permutation(20).tolist())
+        trainer.net = mlp(3, 1)
+        trainer.optimizer = torch.optim.SGD(trainer.net.parameters())
+        for _ in range(2):
+            step(trainer.net, trainer.optimizer)
 
 
 @on_ranks
