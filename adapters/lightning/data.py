@@ -36,9 +36,10 @@ def _predict(pl: ModuleType, original: Callable[..., Any], trainer: Any, /, *arg
     """A script for DDP joins the ranks' predictions itself, so each gets its share. Any other expects them all."""
     writers = [found for found in trainer.callbacks if isinstance(found, pl.callbacks.BasePredictionWriter)]
     for_ddp = getattr(trainer.strategy, "written_for_ddp", None)
-    if for_ddp is None:  # It was built under `main_only`.
+    if for_ddp is None or not (for_ddp or any(map(_knows_of_ranks, writers))):
         return original(trainer, *args, **kwargs)
-    trainer._accelerator_connector.use_distributed_sampler = for_ddp or any(map(_knows_of_ranks, writers))
+    Session.current().note("shards", "each rank predicts its share, since the script is written for DDP")
+    trainer._accelerator_connector.use_distributed_sampler = True
     try:
         return original(trainer, *args, **kwargs)
     finally:

@@ -30,7 +30,8 @@ class HvdrlStrategy:
     strategy_name = "hvdrl"
     is_distributed = True
     num_nodes = 1
-    written_for_ddp = False
+    written_for_ddp: bool | None = None
+    """None if the script has turned Lightning's sampler off."""
     model: Any
     lightning_module: Any
     parallel_devices: list[torch.device]
@@ -158,7 +159,8 @@ def _build_trainer(pl: ModuleType, original: Callable[..., None], trainer: Any, 
         checkpoint_io=getattr(asked, "_checkpoint_io", None),
         precision_plugin=getattr(asked, "_precision_plugin", None),
     )
-    strategy.written_for_ddp = given.get("use_distributed_sampler", True) and _asks_for_ddp(pl, asked, given)
+    if given.get("use_distributed_sampler", True):
+        strategy.written_for_ddp = _asks_for_ddp(pl, asked, given)
     hosts = Session.current().hosts
     given |= {
         "strategy": strategy,

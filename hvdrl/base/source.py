@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from hvdrl.base.frames import user_frames
+from hvdrl.base.messages import log
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -59,7 +60,13 @@ def mentions(pattern: str) -> bool:
 
 def guarded_by_rank() -> bool:
     """Whether the running code is under an `if` that tests the rank, so that other ranks may not be running it."""
-    return any(_is_guarded(frame.f_code, frame.f_lineno) for frame in user_frames())
+    for frame in user_frames():
+        if _is_guarded(frame.f_code, frame.f_lineno):
+            log.debug(
+                "guard: %s:%d is taken to be for some ranks only", frame.f_code.co_filename, frame.f_lineno
+            )
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvdrl.base.frames import user_frames
+from hvdrl.base.frames import call_site, user_frames
+from hvdrl.base.messages import log
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data import streams
@@ -89,6 +90,8 @@ class Seeds:
         """
         if seed is None and self.in_child:  # Forked siblings would all count alike.
             return apply(None)
+        if own:
+            log.debug("seeds: the seed at %s is left as it is, since that code knows of ranks", call_site())
         result = apply(self.unseeded() if seed is None else seed)
         commons = [streams.state(stream) for stream in seeded(result)]
         if self.apart and not own and (seed is None or self._group.rank):
@@ -156,6 +159,7 @@ class Seeds:
         if not self._state.training or self.lent or self._state.suspended or stream in (self._early or ()):
             yield
             return
+        log.debug("seeds: the split at %s is drawn alike on all ranks", call_site())
         own, common = streams.state(stream), _ledger.common(stream)
         streams.set_state(stream, common)
         try:

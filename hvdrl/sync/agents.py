@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from hvdrl.base.frames import in_script, is_installed, user_frames
+from hvdrl.base.messages import log
 from hvdrl.base.objects import attributes, reference
 from hvdrl.base.source import reassigned_attributes
 from hvdrl.comm.group import Group
@@ -76,6 +77,7 @@ class Agents:
             for path, value in self._read()
             if path not in self._known
         }
+        log.debug("settings: comparing %s", ", ".join(own) or "none")
         ranks = self._group.gather("compare the settings", own)
         lines = []
         for path in next(iter(ranks.values())):

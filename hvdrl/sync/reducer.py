@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hvdrl.base.frames import call_site
+from hvdrl.base.messages import log
 from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import NO_NOTES, Lockstep, Summed
 from hvdrl.comm.transports import Rows
@@ -143,6 +144,8 @@ class Reducer:
         lockstep, params = self._lockstep, gradients.params()
         stale = scaled or not gradients.is_averaged(params)
         again = not stale and gradients.doubted
+        if again:
+            log.debug("gradients: averaged again to %s, since the script may have edited them", what)
         needed = stale or again
         kinds, origin = self._prepare(gradients, params, scaled, again) if needed else (gradients.kinds, None)
         own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
@@ -175,8 +178,8 @@ class Reducer:
             self._suspects[gradients] = (
                 earlier if again and earlier else [origin for origin in found if origin]
             )
-        for log in gradients.logs if scaled or not needed else ():
-            log.clear()
+        for faults in gradients.logs if scaled or not needed else ():
+            faults.clear()
         if gradients.logs and (capture := self.capture):
             capture.buffers += gradients.buffers
         gradients.seal()
