@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from hvdrl.job import open_jobs
 from hvdrl.resume.cycle import Cycle
-from hvdrl.resume.loop import Loop
+from hvdrl.resume.loop import Loop, SavedLoop
 
 T = TypeVar("T")
 
@@ -25,7 +25,11 @@ def resumable(steps: int, /, **things: Any) -> Iterator[int]:
             yield step
         loop.finish(len(remaining))
     if job and job.trainings:
-        job.trainings.end()
+        # What follows a finished loop draws the numbers that it drew in the job which wrote the checkpoint.
+        if isinstance(loop, SavedLoop) and loop.stays_apart and loop.step >= len(remaining):
+            job.trainings.note_earlier_steps()
+        else:
+            job.trainings.end()
 
 
 def cycle(loader: Iterable[T]) -> Iterator[T]:

@@ -198,6 +198,10 @@ class Trainings:
         if origin.tries and not self._calls:
             self._find_loop(origin)
 
+    def note_earlier_steps(self) -> None:
+        """The training has had its steps in another launch, so a new seed ends it as it would have there."""
+        self._stepped = True
+
     def stepped(self, optimizer: Optimizer) -> None:
         if (param := _first(optimizer)) is not None:
             if len(self._versions) > _REMEMBERED:

@@ -84,10 +84,13 @@ class SavedLoop(Loop):
         self._buffers: dict[str, Any] = {}
         self._signals = Signals()
         self._loaded = store.load(number)
+        self.stays_apart = False
+        """Whether the checkpoint is of a job whose ranks went on with their own numbers after the loop."""
         if self._loaded:
             self._shared = encoding.loads(self._loaded.files.pop(_SHARED))
             self._own = encoding.loads(self._loaded.own)
             self.step, self.files = self._shared["step"], self._loaded.files
+            self.stays_apart = not self._shared.get("ends_training")
         self._saved_step = self.step
         self._schedule = Schedule(self._state.options.checkpoint_every or _EVERY, self.step)
         self._countdown, self._stride, self._polled = 1, 1, -math.inf
@@ -147,6 +150,7 @@ class SavedLoop(Loop):
         shared = {
             "step": step,
             "command": command(),
+            "ends_training": True,
             "layout": states.layout(self._things),
             "states": {path: states.read(t) for path, t in self._things.items() if states.is_shared(t)},
         }

@@ -214,9 +214,11 @@ class Reducer:
             if not just_averaged:
                 gradients.gather(gradients.params())
                 gradients.seal()
-            for log in logs:
+            for faults in logs:
                 capture = self.capture
-                log.commit(capture.step(log.device) if capture else self._state.steps + 1, not just_averaged)
+                faults.commit(
+                    capture.step(faults.device) if capture else self._state.steps + 1, not just_averaged
+                )
             self._committed.update(dict.fromkeys(logs))
 
     def note_replay(self, capture: Capture) -> None:
@@ -263,8 +265,8 @@ class Reducer:
             self._own_gradients(gradients, totals)
         if scaled:
             return kinds, None
-        for log in logs:
-            log.scan(again)
+        for faults in logs:
+            faults.scan(again)
         if any(map(finite.may_be_broken, totals)):
             index = finite.first_broken(gradients.views)
             if index is not None:

@@ -115,3 +115,18 @@ def test_options_raise_where_nothing_can_resume():
 def test_what_cannot_be_saved_fails_before_the_first_step(thing, text):
     with pytest.raises(TypeError, match=text):
         hvdrl.distribute(lambda: next(hvdrl.resumable(5, thing=thing)), checkpoint_dir="first")()
+
+
+@pytest.mark.ranks(via=["mpi"], job=False)
+def test_what_follows_a_loop_that_is_passed_through_draws_as_it_did():
+    def fit():
+        torch.manual_seed(0)
+        w = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([w])
+        for _ in hvdrl.resumable(2, w=w, optimizer=optimizer):
+            (w * torch.rand(1)).backward()
+            optimizer.step()
+        return torch.rand(1).item()
+
+    first = hvdrl.distribute(fit, checkpoint_dir="first")()
+    assert hvdrl.gather(hvdrl.distribute(fit, checkpoint_dir=moved())()) == [first] * 2

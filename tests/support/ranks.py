@@ -6,6 +6,7 @@ The test's body runs on every rank, in a folder that they share, inside a job wi
 `job=False` leaves the job to the body, and `gpu=True` lets it see the GPUs. It passes if it passes on every
 rank. All selected tests with the same ranks and transport share one `horovodrun`, which runs pytest again.
 Those that `usual` does not list are marked slow, or thorough if they are three ranks under MPI.
+Those under Gloo are at best thorough.
 """
 
 import faulthandler
@@ -54,6 +55,8 @@ def pytest_generate_tests(metafunc):
 
 def _suite(world, usual):
     """CI has three ranks too, since two hide errors of order and of division."""
+    if world == "gloo2" and world in usual:  # Its launch is the slowest.
+        return [pytest.mark.thorough]
     return [] if world in usual else [pytest.mark.thorough if world == "mpi3" else pytest.mark.slow]
 
 

@@ -53,7 +53,9 @@ def run_program(seed, batch):
     return parameters(layers)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(8, 25))]
+)
 @pytest.mark.ranks(2, via=["mpi", "horovod"])
 def test_two_ranks(seed):
     assert_matches_one_process(partial(run_program, seed))

@@ -89,6 +89,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("name", subclasses(lr_scheduler, lr_scheduler.LRScheduler))
+@pytest.mark.thorough
 def test_every_scheduler(name):
     def train(batch):
         net = mlp(3, 4, 1)
@@ -268,6 +269,7 @@ def test_lazy_modules():
 
 @pytest.mark.ranks(via=["mpi"])
 @pytest.mark.parametrize("part", ["module", "step", "update"])
+@pytest.mark.thorough
 def test_compile(part):
     def train(batch):
         torch.compiler.reset()
