@@ -26,7 +26,7 @@ class Overwrites:
         self._said: set[str] = set()
 
     def note_new(self, tensor: Tensor, distance: float) -> None:
-        self._new[tensor] = distance, checksum(tensor)
+        self._new[tensor] = distance, _mark(tensor)
 
     def note_trained(self, ids: set[int]) -> None:
         for tensor in [tensor for tensor in self._new if id(tensor) in ids]:
@@ -40,7 +40,7 @@ class Overwrites:
         `describe` gives each tensor's module and name.
         """
         # A new tensor that has been written to since was about to lose its first values anyway.
-        lost = [(tensor, far, True) for tensor, (far, kept) in self._new.items() if checksum(tensor) == kept]
+        lost = [(tensor, far, True) for tensor, (far, kept) in self._new.items() if _mark(tensor) == kept]
         lost += [(tensor, far, False) for tensor, far in distances]
         lost = [entry for entry in lost if entry[1] > _DRIFT]
         self._new.clear()
@@ -60,3 +60,8 @@ class Overwrites:
                         "rank 0's. If each rank is meant to keep its own, pass the module to hvdrl.local()."
                     )
                 self._said.update((module, name))
+
+
+def _mark(tensor: Tensor) -> tuple[int, int]:
+    """Changes with any write: of other values, or of the same ones, as when a copy is loaded from its source."""
+    return checksum(tensor), 0 if tensor.is_inference() else tensor._version

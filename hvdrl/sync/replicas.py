@@ -1,6 +1,7 @@
 """The job's model: everything that must be the same on all ranks, and the check that it is."""
 
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,6 +12,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hvdrl.base.frames import is_installed
 from hvdrl.base.messages import warn
 from hvdrl.comm.group import Group
 from hvdrl.sync import copies, local, normalisers
@@ -80,8 +82,10 @@ class Replicas:
         ]
         if wrong:
             self._explain(pieces, what, wrong)
+        lost = copies.make_equal(self._group, pieces, difference)
+        own_prints = difference.prints[self._group.rank]
         self._note_lost(
-            copies.make_equal(self._group, pieces, difference), pieces, difference.prints[self._group.rank]
+            lost, _copies_among(pieces, own_prints) | _of_libraries(found.values()) if lost else set()
         )
         self._overwrites.note_trained(_trained(new.values()))
         for key, piece in pieces.items():
@@ -175,14 +179,9 @@ class Replicas:
         pairs = (pair for key, thing in members for pair in copies.pieces(key, thing))
         return copies.unique(pair for pair in pairs if id(pair[1]) not in own)
 
-    def _note_lost(
-        self, lost: list[tuple[Tensor, float]], pieces: Mapping[str, Any], own: Mapping[str, copies.Print]
-    ) -> None:
-        """A tensor that equalled another was a copy, such as a target network's."""
-        counts = Counter(entry.checksum for entry in own.values())
-        copied = {id(pieces[key]) for key, entry in own.items() if counts[entry.checksum] > 1}
+    def _note_lost(self, lost: list[tuple[Tensor, float]], expected: set[int]) -> None:
         for tensor, distance in lost:
-            if id(tensor) not in copied:
+            if id(tensor) not in expected:
                 self._overwrites.note_new(tensor, distance)
 
     def _describe(self) -> dict[int, tuple[str, str]]:
@@ -232,4 +231,21 @@ def _normalisers_in(modules: Mapping[str, Module]) -> dict[str, Module]:
         for label, module in modules.items()
         for path, inner in module.named_modules(prefix=label)
         if normalisers.is_normaliser(inner)
+    }
+
+
+def _copies_among(pieces: Mapping[str, Any], prints: Mapping[str, copies.Print]) -> set[int]:
+    """Those that equalled another, as a target network's do."""
+    counts = Counter(entry.checksum for entry in prints.values())
+    return {id(pieces[key]) for key, entry in prints.items() if counts[entry.checksum] > 1}
+
+
+def _of_libraries(modules: Iterable[Module]) -> set[int]:
+    """The tensors of an RL library's own kinds of modules. It may build some that it fills only later."""
+    homes = ((module, sys.modules.get(type(module).__module__)) for module in modules)
+    return {
+        id(tensor)
+        for module, home in homes
+        if is_installed(getattr(home, "__file__", None)) and not type(module).__module__.startswith("torch.")
+        for _, tensor in copies.pieces("", module, attributes=True)
     }

@@ -234,6 +234,18 @@ def test_a_frozen_network_that_each_rank_drew_is_named():
     assert [text.partition(",")[0] for text in said] == ["No optimizer trains features.0.weight"]
 
 
+def test_a_copy_that_is_loaded_from_its_source_is_not_named():
+    def train():
+        torch.manual_seed(hvdrl.rank())
+        acting = mlp(2, 1)
+        torch.manual_seed(hvdrl.rank() * 7)
+        agent = Agent()
+        acting.load_state_dict(agent.net.state_dict())
+        agent.fit(10)
+
+    assert warnings_of(train) == ([], [])
+
+
 def test_drift_is_not_named():
     def train():
         agent = Agent()

@@ -75,6 +75,7 @@ def test_di_engine(task, batches):
     config.env.pop("replay_path", None)
     config.policy.update(random_collect_size=0)
     config.policy.learn.update(batch_size=16, update_per_collect=2)
+    hvdrl.local("n_sample")
     config.policy.collect.n_sample = 20 if hvdrl.rank() else 6  # Rank 0's buffer is the last to be ready.
     with every_step_compared(at_least=6):
         policy = serial_pipeline([config, create], max_train_iter=6)
