@@ -6,21 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
-    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     SequentialSampler,
     Subset,
-    TensorDataset,
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.frames import call_site
 from hvdrl.base.messages import log, warn
 from hvdrl.base.source import guarded_by_rank
@@ -28,6 +24,7 @@ from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data import dealing, usage
 from hvdrl.data.budget import Budget
+from hvdrl.data.contents import Contents
 from hvdrl.data.dealing import count_steps
 from hvdrl.data.overlap import Overlaps
 from hvdrl.data.shards import require_enough
@@ -76,7 +73,7 @@ class Loaders:
         self._overlaps = overlaps
         self._around = around
         self._known = WeakIdKeyDictionary()
-        self._prints = WeakIdKeyDictionary()  # By dataset: its length and its fingerprint at its first pass.
+        self._contents = Contents()
         self._warned = False
 
     def note_built(self, loader: DataLoader[Any]) -> None:
@@ -96,7 +93,7 @@ class Loaders:
                 counts[known.name] += 1
                 new[known.name, counts[known.name]] = loader
         ranks = self._group.gather(
-            "compare the loaders", {key: self._print(loader) for key, loader in new.items()}
+            "compare the loaders", {key: self._contents.of(loader) for key, loader in new.items()}
         ).values()
         for key in next(iter(ranks)):
             if all(key in found for found in ranks):
@@ -157,7 +154,7 @@ class Loaders:
             return
         plain = type(sampler) is BatchSampler
         size = self._batch_size(known, sampler) if plain else 0
-        if not self._is_shared(loader, final=True):
+        if not self._is_shared(loader, at_a_pass=True):
             why = "its dataset is each rank's own" if self._state.options.shard else "shard=False is set"
             log.debug("loader: not sharded at %s, because %s", call_site(), why)
             yield from self._counted(
@@ -185,7 +182,7 @@ class Loaders:
             yield batch
             if may_turn and self._state.steps > steps and self._may_shard(loader) and not guarded_by_rank():
                 may_turn = False
-                if self._is_shared(loader, final=True):
+                if self._is_shared(loader, at_a_pass=True):
                     rest = self._group.broadcast("shard a DataLoader", list(batches))
                     deal = (
                         dealing.deal_rounds
@@ -262,12 +259,14 @@ class Loaders:
                 return "training has not started"
         return _why_indivisible(loader)
 
-    def _is_shared(self, loader: DataLoader[Any], final: bool = False) -> bool:
+    def _is_shared(self, loader: DataLoader[Any], at_a_pass: bool = False) -> bool:
         """Asked at each pass, because a replay buffer starts out empty on all ranks and then differs."""
         known = self._known.setdefault(loader, _Known())
         known.shared = known.shared and self._state.options.shard
         if known.shared:
-            self._decide(loader, self._group.agree("shard a DataLoader", self._print(loader, final)))
+            self._decide(
+                loader, self._group.agree("shard a DataLoader", self._contents.of(loader, at_a_pass))
+            )
         return bool(known.shared)
 
     def _decide(self, loader: DataLoader[Any], shared: bool) -> None:
@@ -278,29 +277,6 @@ class Loaders:
             subset = getattr(loader.sampler, "indices", None)
             rows = loader.dataset if subset is None else Subset(loader.dataset, subset)
             self._overlaps.compare(f"the dataset of {known.name}", rows, loader, loader.dataset)
-
-    def _print(self, loader: DataLoader[Any], final: bool = False) -> tuple[int, ...]:
-        subset = fingerprint(getattr(loader.sampler, "indices", None))
-        return len(loader.sampler), subset, *self._contents(loader.dataset, final)  # type: ignore[arg-type]
-
-    def _contents(self, dataset: Any, final: bool) -> list[int]:
-        """A dataset with code of its own may cache what it reads. So it is read again only if its length changes."""
-        if isinstance(dataset, Subset):
-            return [fingerprint(dataset.indices), *self._contents(dataset.dataset, final)]
-        if isinstance(dataset, ConcatDataset):
-            return [value for part in dataset.datasets for value in self._contents(part, final)]
-        if (
-            type(dataset) is TensorDataset
-            or isinstance(dataset, (list, np.ndarray, torch.Tensor))
-            or not hasattr(type(dataset), "__weakref__")
-        ):
-            return [fingerprint(dataset)]
-        length, found = self._prints.get(dataset, (None, 0))
-        if length != len(dataset):
-            found = fingerprint(dataset)
-            if final:
-                self._prints[dataset] = len(dataset), found
-        return [found]
 
 
 @dataclass
