@@ -21,9 +21,8 @@ from hvdrl.sync.overwrites import Overwrites
 from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.walk import stack_roots, walk
 
-_NORM = re.compile(
-    r"(batch|instance)(re)?norm", re.IGNORECASE
-)  # Their statistics follow a rank's own batches.
+_NORM = re.compile(r"(batch|instance)(re)?norm", re.IGNORECASE)
+"""Layers whose statistics follow a rank's own batches, and so are expected to differ."""
 _DRIFT = (
     "Something other than a distributed optimizer changed them, using a rank's own data or random numbers. "
     "Make that change inside `with hvdrl.same_random():`, compute it from hvdrl.mean(), or follow it with "
