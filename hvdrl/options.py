@@ -101,6 +101,7 @@ class Options:
     )
     lr_scale: str | float = _option("none", _SCALE, "Multiply learning rates when there are several ranks.")
     shard: bool = _option(True, SWITCH, "Give each rank its own part of a dataset that all ranks hold.")
+    file_overlay: bool = _option(True, SWITCH, "Leave one set of files, however many ranks write them.")
     transport: str = _option(
         "auto", _choice("auto", "horovod", "nccl", "host"), "What carries the gradients."
     )

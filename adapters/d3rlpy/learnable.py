@@ -1,10 +1,8 @@
-"""What holds for every d3rlpy algorithm: its device, how it is built, and its files."""
+"""What holds for every d3rlpy algorithm: its device, and how it is built."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-import d3rlpy.base
-from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
 from d3rlpy.base import LearnableBase
 
 import hvdrl
@@ -14,17 +12,11 @@ Algo: TypeAlias = LearnableBase[Any, Any]
 
 
 def install(patches: Patches) -> None:
-    """Give each algorithm the rank's device, and leave one copy of each file that it saves."""
+    """Give each algorithm the rank's device."""
     patches.wrap(LearnableBase, "__init__", _construct)
     if hvdrl.size() == 1:
         return
     patches.wrap(LearnableBase, "create_impl", _create_impl)
-    patches.wrap(LearnableBase, "save", _save)
-    patches.wrap(LearnableBase, "save_model", _save)
-    patches.wrap(QLearningAlgoBase, "save_policy", _save)
-    patches.wrap(TransformerAlgoBase, "save_policy", _save)
-    patches.wrap(LearnableBase, "load_model", lambda original, algo, fname: original(algo, _readable(fname)))
-    patches.wrap_everywhere(d3rlpy.base, "load_learnable", _load_learnable)
 
 
 def require_supported(algo: Algo, given: Mapping[str, Any] = {}) -> None:
@@ -57,15 +49,3 @@ def _create_impl(original: Callable[..., None], algo: Algo, /, *args: Any, **kwa
     _pin(algo)
     with Session.current().building():
         original(algo, *args, **kwargs)
-
-
-def _save(original: Callable[..., None], algo: Algo, fname: Any) -> None:
-    original(algo, Session.current().path_for_writing(fname))
-
-
-def _load_learnable(original: Callable[..., Algo], fname: Any, *args: Any, **kwargs: Any) -> Algo:
-    return original(_readable(fname), *args, **kwargs)
-
-
-def _readable(fname: Any) -> Any:
-    return Session.current().path_for_reading(fname)

@@ -1,11 +1,8 @@
 """One experiment folder, which rank 0 chooses and alone writes to."""
 
-import os
-import sys
 import tempfile
 from collections.abc import Callable
 from inspect import signature
-from types import ModuleType
 from typing import Any
 
 import ding.config.config
@@ -30,7 +27,6 @@ def install(patches: Patches) -> None:
             "create_logger",
             lambda create, cls, path, *a, **k: create(cls, scratch.name, *a, **k),
         )
-        patches.when_imported("ding.entry", lambda module: _divert_results(patches, module))
 
 
 def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -47,19 +43,3 @@ def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         {"ding": {"exp_name": cfg.exp_name, "seed": cfg.seed, "env": cfg.env, "policy": cfg.policy}}
     )
     return cfg
-
-
-def _divert_results(patches: Patches, entry: ModuleType) -> None:
-    """Each entry point takes itself for rank 0, and so has a logger. It also writes `result.pkl`."""
-
-    def open_own(path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return open(
-            os.devnull if os.path.basename(path) == "result.pkl" and "w" in mode else path,
-            mode,
-            *args,
-            **kwargs,
-        )
-
-    for name, module in list(sys.modules.items()):
-        if name.startswith("ding.entry."):
-            patches.replace(module, "open", open_own)

@@ -1,7 +1,5 @@
 """`EvalCallback`: rank 0 plays the episodes, and every rank's callback acts on their returns."""
 
-import os
-import tempfile
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -25,9 +23,6 @@ def install(patches: Patches) -> None:
     def on_step(original: Callable[..., bool], callback: BaseCallback) -> bool:
         if not isinstance(callback, EvalCallback) or not Session.current().distributed:
             return original(callback)
-        log_path = callback.log_path
-        if log_path and scratch:
-            callback.log_path = os.path.join(scratch.name, "evaluations")
         running.append(callback)
         try:
             return original(callback)
@@ -35,7 +30,6 @@ def install(patches: Patches) -> None:
             return False
         finally:
             running.pop()
-            callback.log_path = log_path
 
     def evaluate_policy(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
@@ -56,9 +50,6 @@ def install(patches: Patches) -> None:
 
     if hvdrl.size() == 1:
         return
-    scratch = tempfile.TemporaryDirectory(prefix="hvdrl-sb3-") if Session.current().rank else None
-    if scratch:
-        patches.on_undo(scratch.cleanup)
     patches.wrap(BaseCallback, "on_step", on_step)
     patch(evaluation)
     patches.when_imported("sb3_contrib.common.maskable.evaluation", patch)

@@ -1,40 +1,25 @@
-"""Rank 0's logger and files are the job's, and its log goes to MLflow too."""
+"""Rank 0's logger is the job's, and its log goes to MLflow too."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from stable_baselines3.common import logger, save_util
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common import logger
 
 import hvdrl
 from hvdrl.adapter import Patches, Session, as_number
 
 
 def install(patches: Patches) -> None:
-    """Forward rank 0's log, silence the others', and leave one copy of each saved file."""
+    """Forward rank 0's log, and silence the others'."""
     session = Session.current()
     if session.rank:
         patches.wrap_everywhere(logger, "configure", _silent_logger)
     else:
         patches.wrap(logger.Logger, "dump", _dump)
     if hvdrl.size() > 1:
-        patches.wrap_everywhere(save_util, "save_to_zip_file", partial(_save, ".zip"))
-        patches.wrap_everywhere(save_util, "save_to_pkl", partial(_save, ".pkl"))
-        patches.wrap_everywhere(save_util, "load_from_zip_file", partial(_load, ".zip"))
-        patches.wrap_everywhere(save_util, "load_from_pkl", partial(_load, ".pkl"))
-        patches.wrap(
-            VecNormalize, "save", lambda save, env, save_path: save(env, session.path_for_writing(save_path))
-        )
-        patches.wrap(
-            VecNormalize,
-            "load",
-            lambda load, load_path, venv: load(session.path_for_reading(load_path), venv),
-        )
         patches.when_imported("rl_zoo3.exp_manager", partial(_install_zoo, patches))
 
 
@@ -54,19 +39,6 @@ def _dump(original: Callable[..., None], log: logger.Logger, step: int = 0) -> N
     }
     Session.current().log_metrics(numbers, step)
     original(log, step)
-
-
-def _save(suffix: str, original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
-    if isinstance(path, (str, os.PathLike)) and not Path(path).suffix:
-        path = f"{path}{suffix}"
-    original(Session.current().path_for_writing(path), *args, **kwargs)
-
-
-def _load(suffix: str, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-    for name in (path, f"{path}{suffix}") if isinstance(path, (str, os.PathLike)) else ():
-        if (own := Session.current().path_for_reading(name)) is not name:
-            return original(own, *args, **kwargs)
-    return original(path, *args, **kwargs)
 
 
 def _install_zoo(patches: Patches, module: ModuleType) -> None:

@@ -14,6 +14,7 @@ from hvdrl.comm import world
 from hvdrl.comm.group import Group
 from hvdrl.data import shards
 from hvdrl.errors import UnsupportedError
+from hvdrl.files.paths import Paths, Use
 from hvdrl.job import open_jobs
 from hvdrl.job.job import Job
 from hvdrl.options import Options
@@ -246,12 +247,15 @@ class Session:
             run.follow()
 
     def path_for_writing(self, path: Any) -> Any:
-        """Where this rank writes what the script saves to `path`, so that only rank 0's file is left."""
-        return self._job.files.for_writing(path) if self._job.files and self.distributed else path
+        """Where this rank writes the script's `path`, for compiled code. Python's own writes need no such call."""
+        return self._real(path, "lend")
 
     def path_for_reading(self, path: Any) -> Any:
-        """Where this rank finds what the script has saved to `path`."""
-        return self._job.files.for_reading(path) if self._job.files else path
+        """Where such code finds what the script has saved to `path`."""
+        return self._real(path, "lent")
+
+    def _real(self, path: Any, use: Use) -> Any:
+        return Paths(self._job.files.view).call(path, use, lambda real: real) if self._job.files else path
 
     # Checkpoints
 

@@ -1,9 +1,11 @@
 """The calls that say where ranks are meant to differ."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from hvdrl.files import scope
 from hvdrl.job import open_jobs
 from hvdrl.sync import local as declared
 
@@ -14,8 +16,10 @@ def local(thing: T) -> T:
     """Declare that each rank has its own, and return it. hvdrl then never sends, merges, divides or compares it.
 
     It takes a module, a tensor, an optimizer, a normaliser, a dataset, a loader, an object that holds some of those,
-    or a setting's value or name. It waits for nothing.
+    a setting's value or name, or the `Path` of a file or folder. It waits for nothing.
     """
+    if isinstance(thing, os.PathLike):
+        scope.declare(thing)
     declared.declare(thing)
     if (job := open_jobs.current()) and job.engine:
         job.engine.release_local()

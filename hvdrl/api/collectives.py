@@ -45,19 +45,18 @@ def mean(x: Any) -> Any:
 
 def any(flag: Any) -> bool:
     """Whether the flag is true on any rank."""
-    return world.group().any("call hvdrl.any()", flag, everyone=True)
+    return _with_files(world.group().any("call hvdrl.any()", flag, everyone=True))
 
 
 def all(flag: Any) -> bool:
     """Whether the flag is true on every rank."""
-    return world.group().all("call hvdrl.all()", flag, everyone=True)
+    return _with_files(world.group().all("call hvdrl.all()", flag, everyone=True))
 
 
 def barrier() -> None:
     """Wait for all ranks. Afterwards each can read the files that the others have saved."""
-    _from_all("barrier", None)
-    if (job := open_jobs.current()) and job.files and job.state.distributed:
-        job.files.settle()
+    world.group().gather("call hvdrl.barrier()", None, everyone=True)
+    _settle_files()
 
 
 def shard(items: Iterable[Any], weight: shards.Weight = None) -> Any:
@@ -66,13 +65,14 @@ def shard(items: Iterable[Any], weight: shards.Weight = None) -> Any:
     `weight` is a function of an item, or one number per item. An array, a tensor or a torch `Dataset`
     gives one of its kind; anything else gives a list.
     """
-    return shards.shard(world.group(), items, weight)
+    return _with_files(shards.shard(world.group(), items, weight))
 
 
 def spread(function: Callable[[Any], T], items: Iterable[Any], weight: shards.Weight = None) -> list[T]:
     """`[function(item) for item in items]`, with each rank doing its share. Every rank gets all the results."""
     whole = list(items)
     indices = shards.own_indices(world.group(), whole, weight)
+    _settle_files()
     with open_jobs.alone():
         own = {index: function(whole[index]) for index in indices}
     results = {index: result for part in _from_all("spread", own) for index, result in part.items()}
@@ -89,6 +89,7 @@ def main_only(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **kwargs)
         what = f"run {getattr(function, '__qualname__', type(function).__name__)} on rank 0"
         group.gather(what, None, everyone=True)  # A mismatch should show before the work, not after it.
+        _settle_files()
         result: Any = None
         error: Exception | None = None
         with open_jobs.drawing_alike_after():
@@ -129,14 +130,26 @@ def _from_all(name: str, value: T) -> list[T]:
         return [value]
     if builtins.any(isinstance(leaf, torch.Tensor) for leaf in torch.utils._pytree.tree_leaves(value)):
         value = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
-    return list(group.gather(f"call hvdrl.{name}()", value, everyone=True).values())
+    return _with_files(list(group.gather(f"call hvdrl.{name}()", value, everyone=True).values()))
+
+
+def _settle_files() -> None:
+    if files := open_jobs.files():
+        files.settle()
+
+
+def _with_files(result: T) -> T:
+    """A script may take any collective for a barrier, and then read the files of the other ranks."""
+    if files := open_jobs.files():
+        files.share()
+    return result
 
 
 def _reduce(name: str, x: Any, finish: Callable[[Any, int], Any]) -> Any:
     """Containers, and values whose types differ between ranks, are gathered and added here."""
     group = world.group()
     if isinstance(group, Lockstep) and (total := addition.add(group, f"call hvdrl.{name}()", x)) is not None:
-        return addition.narrowed(finish(total, group.size), x)
+        return _with_files(addition.narrowed(finish(total, group.size), x))
 
     def reduce(values: list[Any]) -> Any:
         total = functools.reduce(operator.add, map(addition.widened, values))

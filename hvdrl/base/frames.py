@@ -34,6 +34,11 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def script_frames() -> Iterator[FrameType]:
+    """Those that run the user's own code."""
+    return (frame for frame in user_frames() if not is_installed(frame.f_code.co_filename))
+
+
 def call_site(short: bool = False) -> str:
     """`file:line` of the user's innermost frame. The short form is the same on every host."""
     for frame in user_frames():

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import posix
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -45,21 +46,7 @@ class Patches:
 
     def wrap_everywhere(self, module: ModuleType, name: str, wrapper: Wrapper) -> None:
         """Wrap a function in its own module and in every module that imported it by name."""
-        original = _find(module, name)
-        patched = self.wrapped(original, wrapper)
-        log.debug("patch: %s.%s, wherever it was imported", module.__name__, name)
-        places: list[tuple[Namespace, str]] = []
-
-        def restore() -> None:
-            for names, key in places:
-                if names.get(key) is patched:
-                    names[key] = original
-            if sys.getrefcount(patched) > unbound:  # It has been imported since. A search takes milliseconds.
-                _rebind(name, patched, original)
-
-        unbound = sys.getrefcount(patched)
-        places += _rebind(name, original, patched)
-        self.on_undo(restore)
+        replace_everywhere(self, module, name, lambda original: self.wrapped(original, wrapper))
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute. If other code replaces it in turn, undoing leaves that code's value."""
@@ -129,6 +116,31 @@ def layer_of(patches: Patches) -> Patches:
     return layer
 
 
+def replace_everywhere(
+    patches: Patches,
+    module: ModuleType,
+    name: str,
+    make: Callable[[Any], object],
+    aliases: tuple[str, ...] = (),
+) -> None:
+    """Replace a function in its own module and in every module that imported it, by its name or one of those."""
+    original, usual = _find(module, name), (name, *aliases)
+    patched = make(original)
+    log.debug("patch: %s.%s, wherever it was imported", module.__name__, name)
+    places: list[tuple[Namespace, str]] = []
+
+    def restore() -> None:
+        for names, key in places:
+            if names.get(key) is patched:
+                names[key] = original
+        if sys.getrefcount(patched) > unbound:  # It has been imported since. A search takes milliseconds.
+            _rebind(usual, patched, original)
+
+    unbound = sys.getrefcount(patched)
+    places += _rebind(usual, original, patched)
+    patches.on_undo(restore)
+
+
 def _name_of(owner: Any) -> str:
     if isinstance(owner, type):
         return f"{owner.__module__}.{owner.__qualname__}"
@@ -145,11 +157,17 @@ def _find(owner: Any, name: str) -> Any:
     return found
 
 
-def _rebind(usual: str, old: object, new: object) -> list[tuple[Namespace, str]]:
+def _rebind(usual: tuple[str, ...], old: object, new: object) -> list[tuple[Namespace, str]]:
     """Installed libraries are searched under the usual name only: there are too many names in them."""
     installed, own = namespaces()
-    holds = map(operator.is_, map(dict.get, installed, repeat(usual)), repeat(old))
-    places = [(names, usual) for names in compress(installed, holds)]
+    places = [
+        (names, name)
+        for name in usual
+        for names in compress(
+            installed, map(operator.is_, map(dict.get, installed, repeat(name)), repeat(old))
+        )
+        if names is not vars(posix)  # Python's importer calls that module, and should see the real files.
+    ]
     places += [(names, name) for names in own for name, value in list(names.items()) if value is old]
     for names, name in places:
         names[name] = new

@@ -9,14 +9,14 @@ import linecache
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdrl.base.frames import user_frames
 from hvdrl.base.messages import log
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-_RANK = re.compile(r"(^|_)rank(_|$)|^proc_id$|^is_(main|master|chief|global_zero)", re.IGNORECASE)
+RANK = re.compile(r"(^|_)rank(_|$)|^proc_id$|^is_(main|master|chief|global_zero)", re.IGNORECASE)
 
 
 class SourceLoop(NamedTuple):
@@ -47,9 +47,47 @@ def statements_at(frame: FrameType) -> list[ast.stmt]:
     return _statements(frame.f_code, frame.f_lineno)
 
 
+def statements_before(code: CodeType, line: int) -> list[ast.stmt]:
+    """Those of this function that every way to the line passes through."""
+    nodes = [tree(code.co_filename), *_descend(tree(code.co_filename), line)]
+    own = max((place for place, node in enumerate(nodes) if isinstance(node, _SCOPES)), default=0)
+    blocks = [getattr(node, name, None) for node in nodes[own:] for name in ("body", "orelse")]
+    return [
+        statement
+        for block in blocks
+        if isinstance(block, list) and any(line in _lines(statement) for statement in block)
+        for statement in block
+        if _lines(statement).stop <= line
+    ]
+
+
+def head(statement: ast.AST) -> ast.AST:
+    """A statement without the blocks that it holds."""
+    if isinstance(statement, ast.With):
+        return ast.Tuple([item.context_expr for item in statement.items], ast.Load())
+    if hasattr(statement, "body"):
+        return getattr(statement, "iter", None) or getattr(statement, "test", None) or ast.Pass()
+    return statement
+
+
+def value_of(frame: FrameType, node: ast.AST, default: Any = None) -> Any:
+    """Of a variable, or of its attributes and constant keys. Nothing else is evaluated."""
+    try:
+        if isinstance(node, ast.Name):
+            return frame.f_locals[node.id] if node.id in frame.f_locals else frame.f_globals[node.id]
+        if isinstance(node, ast.Attribute):
+            return getattr(value_of(frame, node.value), node.attr)
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+            owner = value_of(frame, node.value)
+            return owner.get(node.slice.value, default) if isinstance(owner, dict) else default
+    except Exception:  # A property may raise anything.
+        return default
+    return default
+
+
 def mentions_rank(frame: FrameType) -> bool:
     """Whether the running statement seems to compute something from the rank."""
-    return any(_RANK.search(name) for statement in statements_at(frame) for name in names_in(statement))
+    return any(RANK.search(name) for statement in statements_at(frame) for name in names_in(statement))
 
 
 def mentions(pattern: str) -> bool:
@@ -72,22 +110,23 @@ def guarded_by_rank() -> bool:
 @functools.lru_cache(maxsize=256)
 def reassigned_attributes(file: str) -> frozenset[str]:
     """The attributes that this file assigns anywhere but to `self` in a constructor."""
-    tree = _tree(file)
+    whole = tree(file)
     constructed = {
         id(node)
-        for function in ast.walk(tree)
+        for function in ast.walk(whole)
         if isinstance(function, ast.FunctionDef) and function.name == "__init__"
         for node in ast.walk(function)
     }
     return frozenset(
         node.attr
-        for node in ast.walk(tree)
+        for node in ast.walk(whole)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and id(node) not in constructed
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _tree(file: str) -> ast.AST:
+def tree(file: str) -> ast.AST:
+    """The whole file, parsed."""
     try:
         return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # It has been edited since it was run.
@@ -101,9 +140,9 @@ def _descend(node: ast.AST, line: int) -> Iterator[ast.AST]:
             yield from _descend(child, line)
 
 
-def _around(code: CodeType, line: int | None) -> list[ast.AST]:
+def nodes_around(code: CodeType, line: int | None) -> list[ast.AST]:
     """The nodes of this function that hold the line, outermost first."""
-    nodes = [node for node in _descend(_tree(code.co_filename), line or 0) if hasattr(node, "lineno")]
+    nodes = [node for node in _descend(tree(code.co_filename), line or 0) if hasattr(node, "lineno")]
     own = [
         place
         for place, node in enumerate(nodes)
@@ -121,7 +160,7 @@ def _lines(first: ast.AST, last: ast.AST | None = None) -> range:
 @functools.lru_cache(maxsize=4096)
 def _loops(code: CodeType, line: int) -> list[SourceLoop]:
     found = []
-    for node in _around(code, line):
+    for node in nodes_around(code, line):
         if isinstance(node, (ast.For, ast.While)):
             found.append(SourceLoop(_lines(node, node.body[-1]), _lines(node.body[0], node.body[-1]), node))
         elif isinstance(node, _COMPREHENSIONS):
@@ -131,10 +170,12 @@ def _loops(code: CodeType, line: int) -> list[SourceLoop]:
 
 @functools.lru_cache(maxsize=4096)
 def _statements(code: CodeType, line: int) -> list[ast.stmt]:
-    return [node for node in _around(code, line) if isinstance(node, ast.stmt) and not hasattr(node, "body")]
+    return [
+        node for node in nodes_around(code, line) if isinstance(node, ast.stmt) and not hasattr(node, "body")
+    ]
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_guarded(code: CodeType, line: int) -> bool:
-    tests = (node.test for node in _around(code, line) if isinstance(node, (ast.If, ast.IfExp)))
-    return any(_RANK.search(name) for test in tests for name in names_in(test))
+    tests = (node.test for node in nodes_around(code, line) if isinstance(node, (ast.If, ast.IfExp)))
+    return any(RANK.search(name) for test in tests for name in names_in(test))

@@ -36,7 +36,7 @@ class Ask(enum.IntEnum):
 
 
 # The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
-ASK, WHAT, EVERYONE, AMOUNT, NOTES = range(5)
+ASK, WHAT, EVERYONE, AMOUNT, FLAG, NOTES = range(6)
 NO_NOTES = (0, 0, 0)
 _UNPROFILED = nullcontext()
 
@@ -73,6 +73,9 @@ class Lockstep(Group):
         self.uneven_sums = 0
         self.failure: RankFailedError | None = None
         """Set once another rank has failed. Every call raises it until the job has ended."""
+        self.raises_flag: Callable[[], bool] = bool
+        """Asked for each header, which so tells the other ranks one bit at no cost."""
+        self._rows: Rows = []
         self._watchdog = watchdog
         self._busy = threading.Lock()
         watchdog.in_collective = self._busy.locked
@@ -82,6 +85,14 @@ class Lockstep(Group):
     def mid_collective(self) -> bool:
         """Whether a collective was left half done, after which the ranks cannot meet again."""
         return self._busy.locked()
+
+    def rounds(self) -> int:
+        """How many headers the ranks have exchanged."""
+        return self._watchdog.requests
+
+    def has_flags(self) -> bool:
+        """Whether an active rank raised its flag in the latest header."""
+        return any(self._rows[rank][FLAG] for rank in self.active)
 
     def gather(self, what: str, value: T, everyone: bool = False) -> dict[int, T]:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -220,7 +231,7 @@ class Lockstep(Group):
 
     def _send(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Poll:
         self._watchdog.requests += 1
-        return self.control.start_rows([ask, digest(what), everyone, amount, *notes])
+        return self.control.start_rows([ask, digest(what), everyone, amount, self.raises_flag(), *notes])
 
     def _exchange(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Rows:
         """Exchange headers, and raise on every rank unless they fit together."""
@@ -234,6 +245,7 @@ class Lockstep(Group):
                 self.control.pause(waited)
         self.seconds_waiting += perf_counter() - start
 
+        self._rows = rows
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
         requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
         if len(requests) > 1 and any(request[ASK] != Ask.MEET for request in requests):

@@ -1,29 +1,276 @@
-"""`torch.save`, `torch.load`, and the renaming of what was saved."""
+"""`open`, and the functions of `os`, `shutil` and `tempfile` through which Python code reaches files.
 
+A spawned child imports this before its script, so nothing here imports torch.
+"""
+
+import builtins
+import glob
 import os
-from collections.abc import Callable
+import pathlib
+import pkgutil
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, update_wrapper
+from types import ModuleType
 from typing import Any
 
-import torch
+from hvdrl.base.patches import Patches, replace_everywhere
+from hvdrl.files.overlay import Overlay
+from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
+from hvdrl.files.scope import thread, untouched
+from hvdrl.files.view import Recorder, View
+from hvdrl.host.workers import OnArrival
+from hvdrl.intercept import file_writers
+from hvdrl.intercept.spawning import send_to_spawned
 
-from hvdrl.base.patches import Patches
-from hvdrl.report.files import Files
+_OPEN_ALIASES = ("_open", "_builtin_open", "bltn_open", "io_open")
+_LOOKING = "stat access chmod chown utime statvfs listxattr getxattr setxattr"
+_Original = Callable[..., Any]
 
 
-def install(patches: Patches, files: Files) -> None:
-    """Let `files` choose the path that this rank really uses."""
+class StandIn:
+    """For a built-in function. Like one, it is no method in a class, equals it in a set, and pickles by name."""
 
-    def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        original(obj, files.for_writing(f), *args, **kwargs)
+    def __init__(self, name: str, original: _Original, patched: _Original) -> None:
+        update_wrapper(self, original, updated=())
+        self._name, self._original, self._patched = name, original, patched
 
-    def load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(files.for_reading(f), *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._patched(*args, **kwargs)
 
-    def rename(original: Callable[..., None], src: Any, dst: Any, **kwargs: Any) -> None:
-        files.rename(src, dst, lambda: original(src, dst, **kwargs))
+    def __eq__(self, other: object) -> bool:
+        return other is self or self._original == other
 
-    patches.wrap_everywhere(torch.serialization, "save", save)
-    patches.wrap_everywhere(torch.serialization, "load", load)
-    for name in ("replace", "rename"):
-        patches.wrap(os, name, rename)
-    patches.on_undo(files.close)
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[_Original, tuple[str]]:
+        return pkgutil.resolve_name, (self._name,)
+
+
+def swap(patches: Patches, module: ModuleType, name: str, wrapper: _Original) -> None:
+    """Wrap a built-in function, also where the standard library and NumPy have put it away."""
+    original = getattr(module, name)
+    is_open = (module, name) == (builtins, "open")
+    make = partial(StandIn, f"{module.__name__}:{name}", patched=patches.wrapped(original, wrapper))
+    replace_everywhere(patches, module, name, make, _OPEN_ALIASES * is_open)
+    stand_in = getattr(module, name)
+    for kind in filter(
+        None, (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None))
+    ):
+        if getattr(kind, name, None) is original:
+            patches.replace(kind, name, stand_in)
+    if is_open:
+        patches.when_imported("numpy.lib._datasource", partial(_give_to_numpy, patches, original, stand_in))
+
+
+def _give_to_numpy(patches: Patches, original: _Original, stand_in: StandIn, module: ModuleType) -> None:
+    openers = module._file_openers._file_openers
+    openers[None] = stand_in
+    patches.on_undo(partial(openers.update, {None: original}))
+
+
+def install(patches: Patches, view: View) -> None:
+    """Let the view choose each path that this process, and its children, really use."""
+    paths = Paths(view)
+    changes = _Changes(paths)
+    wrappers: dict[str, _Original] = {
+        "open": changes.open_descriptor,
+        "mkdir": changes.mkdir,
+        "truncate": changes.truncate,
+        "symlink": changes.symlink,
+        "link": changes.link,
+        "rmdir": partial(changes.remove, "folder"),
+        **dict.fromkeys(["remove", "unlink"], partial(changes.remove, "file")),
+        **dict.fromkeys(["rename", "replace"], changes.rename),
+    }
+    if isinstance(view, Overlay):
+        looks = _Looks(paths, view)
+        wrappers |= dict.fromkeys(_LOOKING.split(), partial(looks.look, True))
+        wrappers |= dict.fromkeys(["lstat", "readlink"], partial(looks.look, False))
+        wrappers |= {name: getattr(looks, name) for name in ("listdir", "scandir", "chdir", "getcwd")}
+    for name, wrapper in wrappers.items():
+        swap(patches, os, name, wrapper)
+    swap(patches, builtins, "open", changes.open)
+    patches.wrap_everywhere(shutil, "rmtree", changes.rmtree)
+    patches.wrap(tempfile, "_sanitize_params", changes.temporary)
+    file_writers.install(patches, paths)
+    layer = (view.numbers, view.root, view.opened) if isinstance(view, Overlay) else None
+    send_to_spawned(
+        patches, "files", lambda: OnArrival(_install_in_child, view.folder, view.scope, view.alone, layer)
+    )
+
+
+def _install_in_child(folder: str, scope: Any, alone: bool, layer: tuple[Any, ...] | None) -> None:
+    if os.path.isdir(folder):
+        view = Overlay(folder, scope, None, *layer) if layer else Recorder(folder, scope, None)
+        view.alone = alone
+        install(Patches(), view)
+
+
+class _Changes:
+    """The wrappers that every rank has."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths, self._view = paths, paths.view
+
+    def open(self, original: _Original, /, file: Any, mode: Any = "r", *a: Any, **k: Any) -> Any:
+        if k.get("opener") or not isinstance(mode, str):  # An opener calls `os.open`.
+            return original(file, mode, *a, **k)
+        return self._paths.call(file, mode_of_text(mode), lambda path: original(path, mode, *a, **k))
+
+    def open_descriptor(self, original: _Original, /, path: Any, flags: int, *a: Any, **k: Any) -> int:
+        def call(real: Any) -> int:
+            return int(original(real, flags, *a, **k))
+
+        return self._paths.call(path, mode_of_flags(flags), call, k.get("dir_fd"))
+
+    def truncate(self, original: _Original, /, path: Any, length: int) -> None:
+        self._paths.call(path, "update", lambda real: original(real, length))
+
+    def mkdir(self, original: _Original, /, path: Any, *a: Any, **k: Any) -> None:
+        self._paths.call(path, "folder", lambda real: original(real, *a, **k), k.get("dir_fd"))
+
+    def symlink(self, original: _Original, /, src: Any, dst: Any, *a: Any, **k: Any) -> None:
+        self._paths.call(dst, "create", lambda real: original(src, real, *a, **k), k.get("dir_fd"))
+        if isinstance(self._view, Overlay):
+            self._view.has_links = True
+
+    def link(self, original: _Original, /, src: Any, dst: Any, **k: Any) -> None:
+        source = self._paths.for_reading(src, k.get("src_dir_fd"))
+
+        def link(real: Any) -> None:
+            if real is dst:
+                original(source, dst, **k)
+            else:  # A write to the layer must never reach a real file.
+                with untouched(), open(source, "rb") as file, open(real, "xb") as copy:
+                    shutil.copyfileobj(file, copy)
+
+        self._paths.call(dst, "create", link, k.get("dst_dir_fd"))
+
+    def remove(self, kind: str, original: _Original, /, path: Any, **k: Any) -> None:
+        if (meant := self._paths.meant(path, k.get("dir_fd"))) is None:
+            return original(path, **k)
+        with untouched(), self._view.lock:
+            return self._view.remove(
+                meant, lambda real: original(self._paths.given(path, meant, real), **k), kind
+            )
+
+    def rmtree(
+        self, original: _Original, /, path: Any, ignore_errors: bool = False, *a: Any, **k: Any
+    ) -> None:
+        with suppress(*[FileNotFoundError] * bool(ignore_errors)):
+            self.remove("tree", lambda real, **k: original(real, ignore_errors, *a, **k), path, **k)
+
+    def rename(self, original: _Original, /, src: Any, dst: Any, **k: Any) -> None:
+        paths, folders = self._paths, (k.get("src_dir_fd"), k.get("dst_dir_fd"))
+        source, target = map(paths.meant, (src, dst), folders)
+        if source is None or target is None:
+            real = paths.for_reading(src, folders[0])
+            return paths.call(dst, "replace", lambda path: original(real, path, **k), folders[1])
+        with untouched(), self._view.lock:
+            return self._view.rename(
+                source,
+                target,
+                lambda a, b: original(paths.given(src, source, a), paths.given(dst, target, b), **k),
+            )
+
+    def temporary(self, original: _Original, /, *args: Any) -> Any:
+        """`tempfile` keeps the real `os.unlink`, so it has to know the real path."""
+        with untouched():  # It tries out the temporary folder by writing there.
+            prefix, suffix, folder, kind = original(*args)
+        view = self._view
+        if os.fsdecode(folder) == view.scope.temporary:
+            view.scope.note_prefix(os.fsdecode(prefix))
+        elif isinstance(view, Overlay) and self._paths.meant(
+            inner := os.path.join(folder, prefix or kind(1))
+        ):
+            folder = os.path.dirname(self._paths.call(inner, "replace", os.fspath))
+        return prefix, suffix, folder, kind
+
+
+class _Looks:
+    """The wrappers that only ranks above 0 have."""
+
+    def __init__(self, paths: Paths, view: Overlay) -> None:
+        self._paths, self._view = paths, view
+
+    def look(self, follow: bool, original: _Original, /, path: Any = None, *a: Any, **k: Any) -> Any:
+        if thread.untouched:
+            return original(path, *a, **k)
+        follow = k.get("follow_symlinks", follow)
+        return original(self._paths.for_reading(path, k.get("dir_fd"), follow), *a, **k)
+
+    def listdir(self, original: _Original, /, path: Any = None) -> Any:
+        if (meant := self._paths.meant("." if path is None else path)) is None:
+            return original(path)
+        with untouched():
+            names = self._view.names(meant)
+        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+
+    def scandir(self, original: _Original, /, path: Any = None) -> Any:
+        folder = "." if path is None else path
+        if self._paths.meant(folder) is None:
+            return original(path)
+        folder = os.fspath(folder)
+        return _Entries([_Entry(name, os.path.join(folder, name)) for name in self.listdir(original, folder)])
+
+    def chdir(self, original: _Original, /, path: Any) -> None:
+        original(self._paths.for_reading(path))
+
+    def getcwd(self, original: _Original, /) -> str:
+        return str(original() if thread.untouched else self._view.meant(original()))
+
+
+class _Entries(Iterator["_Entry"]):
+    """What `os.scandir` returns."""
+
+    def __init__(self, entries: list["_Entry"]) -> None:
+        self._entries = iter(entries)
+
+    def __next__(self) -> "_Entry":
+        return next(self._entries)
+
+    def __enter__(self) -> "_Entries":
+        return self
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _Entry:
+    """As `os.DirEntry`, of which no instance can be made."""
+
+    def __init__(self, name: Any, path: Any) -> None:
+        self.name, self.path = name, path
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISDIR, follow_symlinks)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return self._is(stat.S_ISREG, follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return self._is(stat.S_ISLNK, False)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def _is(self, test: Callable[[int], bool], follow: bool) -> bool:
+        try:
+            return test(self.stat(follow_symlinks=follow).st_mode)
+        except FileNotFoundError:
+            return False

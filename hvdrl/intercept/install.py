@@ -13,6 +13,7 @@ from hvdrl.base.patches import Patches
 from hvdrl.base.state import JobState
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
+from hvdrl.files.view import View
 from hvdrl.host.devices import Hardware
 from hvdrl.host.workers import Workers
 from hvdrl.intercept import (
@@ -36,7 +37,6 @@ from hvdrl.intercept import (
     tensorboard,
     wandb,
 )
-from hvdrl.report.files import Files
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
 from hvdrl.sync.engine import Engine
@@ -95,11 +95,15 @@ def chance(
     return draws.install(patches, notice)
 
 
+def one_set_of_files(patches: Patches, view: View) -> None:
+    """Only rank 0 writes what every rank writes."""
+    files.install(patches, view)
+
+
 def data(
-    patches: Patches, saved: Files, sharded: Loaders, statistics: Statistics, notice: Callable[[], None]
+    patches: Patches, sharded: Loaders, statistics: Statistics, notice: Callable[[], None]
 ) -> Callable[[Iterable[Any]], None]:
-    """The ranks read different samples, and leave one set of files. See `normalisers` for the result."""
-    files.install(patches, saved)
+    """The ranks read different samples. See `normalisers` for the result."""
     loaders.install(patches, sharded)
     modules.before_drawing(patches, notice)
     return normalisers.install(patches, statistics)

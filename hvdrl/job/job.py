@@ -3,8 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,14 +19,14 @@ from hvdrl.data.budget import Budget
 from hvdrl.data.extent import Stack
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.seeds import Seeds
-from hvdrl.errors import UnsupportedError
+from hvdrl.errors import Failure, UnsupportedError
+from hvdrl.files.files import Files
 from hvdrl.intercept import install
 from hvdrl.job import counters, ending
 from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
 from hvdrl.job.registry import Registry
 from hvdrl.job.trainings import Trainings
 from hvdrl.options import Options
-from hvdrl.report.files import Files
 from hvdrl.report.reports import Reports
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
@@ -100,7 +99,7 @@ class Job:
         fixed = {
             "tracking": self.run.opened or not state.options.tracking,
             "compression": state.training,
-            "disable_adapters": True,
+            **dict.fromkeys(["disable_adapters", "file_overlay"], True),
             **dict.fromkeys(["checkpoint_dir", "resume"], bool(state.options.checkpoint_dir)),
         }
         for name, value in changed.items():
@@ -165,7 +164,8 @@ class Job:
         before = self.state.suspended
         self._suspend(True)
         try:
-            yield
+            with self.files.working_alone() if self.files else nullcontext():
+                yield
         finally:
             self._suspend(before)
 
@@ -174,6 +174,8 @@ class Job:
         self._suspend(True)
         if self.seeds:
             self.seeds.in_child = True
+        if self.files:
+            self.files.view.leave_to_child()
 
     def _suspend(self, suspended: bool) -> None:
         self.state.suspended = suspended or not self.patches.active
@@ -185,7 +187,7 @@ class Job:
             self._debugging.enter_context(messages.debug_output())
 
     def _join_ranks(self, connection: world.World, outside: Stack) -> None:
-        connection.watchdog.on_abort = partial(ending.record, connection, self.run)
+        connection.watchdog.on_abort = self._on_abort
         if self.group.rank == 0:
             versions.warn_of_untested_torch()
         note = self.reports.summary.note
@@ -203,6 +205,12 @@ class Job:
         else:
             self.ranks = Ranks(connection, owner, self._distributing)
         self.engine = self.ranks.engine
+
+    def _on_abort(self, failure: Failure) -> None:
+        """In the watchdog's thread, while the script may be anywhere."""
+        if self.files:
+            self.files.abandon()
+        ending.record(self.world, self.run, failure)
 
     def _counters(self) -> Mapping[str, Any]:
         return counters.stored(self.state, self.reports, self.engine)
@@ -241,7 +249,7 @@ class Job:
     def _checked(self) -> None:
         self._pooled()
         if self.files:
-            self.files.settle()
+            self.files.tidy()
         self.reports.speed.report(self.state.steps, self.state.samples)
 
     def _finish(self, expected_work: bool) -> None:
@@ -260,6 +268,8 @@ class Job:
             )
         if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:
             warn("timesteps='split' has had no effect: it divides online training, and this job had none.")
+        if self.files:
+            self.files.finish()
         if self.ranks:
             self.ranks.audit.findings.repeat()
         if self.trainings:  # Last, so that the other ranks hear of a warning that a filter has made an error.
@@ -272,4 +282,6 @@ class Job:
         with ExitStack() as stack:
             stack.callback(self.checkpoints.close)
             stack.callback(self._debugging.close)
+            if self.files:
+                stack.callback(self.files.abandon)
             stack.callback(self.patches.undo)

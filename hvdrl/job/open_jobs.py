@@ -10,6 +10,7 @@ from typing import Any
 from hvdrl.comm import world
 from hvdrl.data import extent
 from hvdrl.errors import Failure
+from hvdrl.files.files import Files
 from hvdrl.host import exits
 from hvdrl.intercept.exits import on_exit_call
 from hvdrl.job.job import Job
@@ -29,6 +30,12 @@ def engine() -> Engine | None:
     """The current job's, while other ranks are running this code too."""
     job = current()
     return job.engine if job and job.state.distributed else None
+
+
+def files() -> Files | None:
+    """The current job's, while other ranks are running this code too."""
+    job = current()
+    return job.files if job and job.state.distributed else None
 
 
 def current_or_explicit() -> Job:

@@ -14,12 +14,12 @@ from hvdrl.data.budget import Budget
 from hvdrl.data.extent import Stack
 from hvdrl.data.loaders import Loaders, Surroundings
 from hvdrl.data.seeds import Seeds
+from hvdrl.files.files import Files
 from hvdrl.host import link
 from hvdrl.host.workers import Workers
 from hvdrl.intercept import install
 from hvdrl.job.audit import Audit
 from hvdrl.job.trainings import Effects, Trainings
-from hvdrl.report.files import Files
 from hvdrl.sync import local, walk
 from hvdrl.sync.engine import Engine, Events
 from hvdrl.sync.statistics import Statistics
@@ -103,16 +103,17 @@ class AutomaticRanks(Ranks):
         self.seeds = Seeds(lockstep, state)
         effects = Effects(self._part, self.audit.sameness.note_restart, self.engine.meet, self.engine.settle)
         self.trainings = trainings = Trainings(state, self.seeds, effects, outside)
-        self.files = Files(lockstep)
+        self.files: Files | None = None
+        if state.options.file_overlay:
+            self.files = Files(lockstep, world.place.local_rank, partial(owner.note, "files"))
+            install.one_set_of_files(patches, self.files.view)
         around = Surroundings(
             partial(owner.note, "shards"), trainings.notice, local.holds, self._is_recurrent
         )
         self.loaders = Loaders(lockstep, state, budget, self.audit.overlaps, around)
         self._reach_workers = install.rank(patches, world.hardware, lockstep.rank, state, self.workers)
         self._reach_imports = install.chance(patches, self.seeds, trainings.notice, trainings.seeding)
-        self._follow_normalisers = install.data(
-            distributing, self.files, self.loaders, self.statistics, trainings.notice
-        )
+        self._follow_normalisers = install.data(distributing, self.loaders, self.statistics, trainings.notice)
         if not lockstep.agree("compare the hashing of strings", hash("hvdrl")):
             owner.note(
                 "sets", "the ranks list a set of strings in different orders. Launch with PYTHONHASHSEED=0"

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import psutil
 
+from hvdrl.files import leftovers
 from hvdrl.host import exits
 from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
@@ -33,6 +34,7 @@ def supervise(script: Script, launcher_arguments: list[str], grace: float, max_r
     for restart in range(max_restarts + 1):
         code = _Launch(launcher_arguments, rank_command, grace).wait(received)
         _end_descendants()
+        leftovers.rescue_all(exits.identify(psutil.Process()))
         received[:] = [number for number in received if number != exits.ABORTED]
         if received or code == 0:
             break

@@ -1,0 +1,121 @@
+"""What rank 0 has changed on the disk, and how each path was before.
+
+Between two collectives rank 0 may be ahead. Another rank that saw its changes would find a folder there that it is
+about to make, or number its log file after rank 0's. So until the next collective it is shown the earlier state.
+"""
+
+import json
+import os
+import shutil
+import stat
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+AT_ONCE = -1
+"""The round of a change that the other ranks are to see without waiting for a collective."""
+ALONE = -2
+"""Likewise, for one that no other rank will make."""
+
+SMALL = 4 << 20
+"""Up to this size, a file is copied where that makes a view exact."""
+_IMAGES_PER_ROUND = 256
+
+
+class Change(NamedTuple):
+    """One line of the journal."""
+
+    path: str
+    round: int
+    """How many collectives came before it."""
+    time: float
+    existed: bool
+    size: int | None = None
+    """Of the file that was appended to."""
+    image: str | None = None
+    """Where the earlier content is kept, if it could be."""
+    tree: bool = False
+    """Whether all that lies under the path counts as changed too."""
+
+
+class JournalWriter:
+    """On rank 0, and in its children."""
+
+    def __init__(self, folder: str) -> None:
+        self._images = f"{folder}/images"
+        self._descriptor = os.open(f"{folder}/journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._round = self._count = 0
+
+    def note(self, path: str, round: int, loses: str = "", tree: bool = False) -> None:
+        """Before the change. The file `loses` its "end" to an append, its "content", or its "name"."""
+        try:
+            found = os.lstat(path)
+        except OSError:
+            found = None
+        image = self._keep(path, found, round, loses) if found and loses and round >= 0 else None
+        size = found.st_size if found and loses == "end" else None
+        change = Change(path, round, time.time(), found is not None, size, image, tree)
+        os.write(self._descriptor, json.dumps(change).encode() + b"\n")
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _keep(self, path: str, found: os.stat_result, round: int, loses: str) -> str | None:
+        if round != self._round:
+            shutil.rmtree(self._images, ignore_errors=True)
+            self._round, self._count = round, 0
+        self._count += 1
+        image = f"{self._images}/{self._count}"
+        if self._count > _IMAGES_PER_ROUND:
+            return None
+        with suppress(OSError):  # The other ranks then see the disk as it is.
+            os.makedirs(self._images, exist_ok=True)
+            if stat.S_ISDIR(found.st_mode):
+                os.mkdir(image)
+            elif stat.S_ISREG(found.st_mode) and found.st_size <= SMALL:
+                shutil.copy2(path, image)
+            elif loses == "name":
+                os.link(path, image, follow_symlinks=False)
+        return image if os.path.lexists(image) else None
+
+
+class Journal:
+    """Reads it. On another host than rank 0's there is none, and this stays empty."""
+
+    def __init__(self, folder: str) -> None:
+        path = f"{folder}/journal"
+        self.exists = os.path.exists(path)
+        self.made: dict[str, float] = {}
+        """The paths that rank 0 has created as another rank may too, and when."""
+        self.trees: set[str] = set()
+        self._descriptor = os.open(path if self.exists else os.devnull, os.O_RDONLY)
+        self._offset = 0
+        self._folders: dict[str, dict[str, Change]] = {}
+
+    def find(self, path: str) -> Change | None:
+        """The first change of the latest round that has one."""
+        folder, name = os.path.split(path)
+        return self.in_folder(folder).get(name)
+
+    def in_folder(self, folder: str) -> dict[str, Change]:
+        self.catch_up()
+        return self._folders.get(folder, {})
+
+    def catch_up(self) -> None:
+        while data := os.pread(self._descriptor, 1 << 16, self._offset).rpartition(b"\n")[0]:
+            self._offset += len(data) + 1
+            for line in data.splitlines():
+                self._add(Change(*json.loads(line)))
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _add(self, change: Change) -> None:
+        folder, name = os.path.split(change.path)
+        known = self._folders.setdefault(folder, {})
+        if name not in known or known[name].round != change.round:
+            known[name] = change
+        if not change.existed and change.round != ALONE:
+            self.made[change.path] = change.time
+        if change.tree:
+            self.trees.add(change.path)

@@ -1,0 +1,90 @@
+"""Between a view, which takes absolute text, and a script, which gives paths in any form."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from hvdrl.files.scope import thread, untouched
+from hvdrl.files.view import Mode, View
+
+T = TypeVar("T")
+Use = Mode | Literal["read", "folder", "lend", "lent"]
+
+
+def mode_of_text(mode: str) -> Use:
+    """For the modes of `open`, and h5py's."""
+    if "x" in mode or "-" in mode:
+        return "create"
+    return "replace" if "w" in mode else "append" if "a" in mode else "update" if "+" in mode else "read"
+
+
+def mode_of_flags(flags: int) -> Use:
+    """For those of `os.open`."""
+    if flags & os.O_DIRECTORY or not flags & (os.O_ACCMODE | os.O_CREAT):
+        return "read"
+    if flags & os.O_EXCL:
+        return "create"
+    return "replace" if flags & os.O_TRUNC else "append" if flags & os.O_APPEND else "update"
+
+
+class Paths:
+    """A path that the view does not change is passed on as it was given."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self._layered = type(view).read is not View.read
+
+    def meant(self, given: Any, folder: int | None = None) -> str | None:
+        """The absolute path, or None for what the view leaves alone. `folder` is a descriptor."""
+        if thread.untouched or not isinstance(given, (str, bytes, os.PathLike)):
+            return None
+        with untouched():
+            try:
+                path = os.fsdecode(given)
+                base = "/" if path.startswith("/") else os.getcwd() if folder is None else _path_of(folder)
+            except (OSError, TypeError):  # The real call raises that too.
+                return None
+            if not path or "\0" in path or not self.view.is_open():
+                return None
+            path = self.view.meant(os.path.normpath(os.path.join(base, path)).replace("//", "/"))
+            return path if self.view.scope.covers(path) else None
+
+    def given(self, given: Any, meant: str, real: str) -> Any:
+        """The real path, in the form of the given one."""
+        if real == meant and not (self._layered and self._is_in_layer(given)):
+            return given
+        return os.fsencode(real) if isinstance(os.fspath(given), bytes) else real
+
+    def for_reading(self, given: Any, folder: int | None = None, follow: bool = True) -> Any:
+        if not self._layered or (meant := self.meant(given, folder)) is None:
+            return given
+        with untouched():
+            return self.given(given, meant, self.view.read(meant, follow))
+
+    def call(self, given: Any, use: Use, function: Callable[[Any], T], folder: int | None = None) -> T:
+        """Call the function with the real path. The layer is not settled meanwhile, so it should only open."""
+        if use == "read":
+            return function(self.for_reading(given, folder))
+        if (meant := self.meant(given, folder)) is None:
+            return function(given)
+        view = self.view
+        with view.lock:
+            with untouched():
+                if use == "folder":
+                    real = view.make_folder(meant)
+                elif use == "lend":
+                    real = view.lend(meant)
+                else:
+                    real = view.lent(meant) if use == "lent" else view.write(meant, use)
+                path = self.given(given, meant, real)
+            if real != meant:
+                return function(path)
+        return function(path)  # Opening a pipe may block.
+
+    def _is_in_layer(self, given: Any) -> bool:
+        path = os.path.abspath(os.fsdecode(given))
+        return self.view.meant(path) != path
+
+
+def _path_of(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")
