@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     )
     from hvdrl.api.distribute import distribute
     from hvdrl.api.identity import is_main, local_rank, rank, size
-    from hvdrl.api.metrics import log
+    from hvdrl.api.metrics import log, log_artifact, log_params
     from hvdrl.api.models import assert_in_sync, broadcast
     from hvdrl.api.optimizer import DistributedOptimizer
-    from hvdrl.api.resumable import cycle, resumable
+    from hvdrl.api.resumable import cycle, remember, resumable
     from hvdrl.base.patches import Patches
     from hvdrl.errors import (
         CheckpointError,
@@ -48,10 +48,10 @@ _MODULES = {
     "api.collectives": "all any barrier gather main_only mean same_random shard spread sum",
     "api.distribute": "distribute",
     "api.identity": "is_main local_rank rank size",
-    "api.metrics": "log",
+    "api.metrics": "log log_artifact log_params",
     "api.models": "assert_in_sync broadcast",
     "api.optimizer": "DistributedOptimizer",
-    "api.resumable": "cycle resumable",
+    "api.resumable": "cycle remember resumable",
     "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
     "host.devices": "device",

@@ -1,5 +1,6 @@
 """The job's options. Each is declared once, and is an argument, a variable and a flag."""
 
+import ast
 import dataclasses
 import difflib
 import math
@@ -66,6 +67,27 @@ def _names(text: str) -> str:
     return ",".join(sorted(names))
 
 
+def _text(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return text
+
+
+def _tags(text: str) -> dict[str, str]:
+    """From "a=1,b=2" or the text of a dictionary. A comma belongs to the value unless a name and `=` follow it."""
+    if text.startswith("{"):
+        return {str(name): str(value) for name, value in dict(ast.literal_eval(text)).items()}
+    pairs = [part.split("=", 1) for part in re.split(r"[,;\n]\s*(?=[^=,;\n]+=)", text.strip(",;"))]
+    return {_text(name.strip()): value.strip() for name, value in pairs}
+
+
+def _goal(text: str) -> str:
+    direction, colon, metric = (part.strip() for part in text.partition(":"))
+    if colon and direction.lower() in ("min", "max"):
+        return f"{direction.lower()}:{_text(metric)}"
+    return f"max:{_text(text)}"
+
+
 def _or_none(kind: Kind) -> Kind:
     return dataclasses.replace(kind, parse=lambda text: None if text.lower() == "none" else kind.parse(text))
 
@@ -77,6 +99,9 @@ _SECONDS = Kind("a number of seconds above 0, or a time such as '10min'", second
 _INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval)
 _PATH = Kind("the path of a folder", _path, keeps_case=True)
 _NAMES = Kind("the names of adapters, such as 'ray' or 'ray,lightning'", _names)
+_TEXT = Kind("a name", _text, keeps_case=True)
+TAGS = _or_none(Kind("a dictionary, or pairs such as 'team=rl,task=maze'", _tags, keeps_case=True))
+_GOAL = Kind("a metric's name, with 'min:' before it if less is better", _goal, keeps_case=True)
 _SCALE = Kind(
     "'none', 'linear', 'sqrt' or a number above 0",
     lambda text: text if text in ("none", "linear", "sqrt") else _positive(text),
@@ -101,7 +126,6 @@ class Options:
     )
     lr_scale: str | float = _option("none", _SCALE, "Multiply learning rates when there are several ranks.")
     shard: bool = _option(True, SWITCH, "Give each rank its own part of a dataset that all ranks hold.")
-    file_overlay: bool = _option(True, SWITCH, "Leave one set of files, however many ranks write them.")
     transport: str = _option(
         "auto", _choice("auto", "horovod", "nccl", "host"), "What carries the gradients."
     )
@@ -120,6 +144,15 @@ class Options:
     resume: str = _option("same_command", _choice("same_command", "any"), "Whose checkpoints to continue.")
     disable_adapters: str | None = _option(None, _or_none(_NAMES), "Leave these libraries unpatched.")
     debug: bool = _option(False, SWITCH, "Print each of hvdrl's decisions.")
+    file_overlay: bool = _option(True, SWITCH, "Leave one set of files, however many ranks write them.")
+    run_name: str | None = _option(None, _or_none(_TEXT), "The MLflow run's name.")
+    experiment: str | None = _option(
+        None, _or_none(_TEXT), "The MLflow experiment, which is made if need be."
+    )
+    tags: Mapping[str, str] | None = _option(None, TAGS, "Tags for the MLflow run.")
+    keep_best: str | None = _option(
+        None, _or_none(_GOAL), "Attach the best model, by this metric, to the run."
+    )
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Options":
@@ -160,10 +193,12 @@ def parse_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _parse(name: str, value: Any, label: str) -> Any:
     kind: Kind = FIELDS[name].metadata["kind"]
+    if kind is TAGS and isinstance(value, Mapping):
+        return {str(key): str(item) for key, item in value.items()}
     try:
         text = str(value).strip()
         return kind.parse(text if kind.keeps_case else text.lower())
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError, SyntaxError):
         raise ValueError(f"{label}={value!r} is not valid. Use {kind.expected}.") from None
 
 

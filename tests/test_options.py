@@ -25,6 +25,11 @@ def test_variables_in_any_case_and_with_spaces():
         ("batch", "Per-Rank", "per_rank"),
         ("lr_scale", "SQRT", "sqrt"),
         ("share_gpus", " 1 ", True),
+        ("tags", "Team = RL; note=a, b,url=x?y=1,", {"Team": "RL", "note": "a, b", "url": "x?y=1"}),
+        ("tags", '{"seed": 1}', {"seed": "1"}),
+        ("keep_best", "eval/Return", "max:eval/Return"),
+        ("keep_best", " MIN: td_error", "min:td_error"),
+        ("run_name", " My 'run' ", "My 'run'"),
     ],
 )
 def test_paths_times_and_words(name, text, value):
@@ -49,6 +54,8 @@ def test_an_unknown_option_fails_where_it_is_written():
         ("check_every", 2.5, "a whole number above 0"),
         ("timeout", float("nan"), "a number of seconds"),
         ("lr_scale", -1, "'none', 'linear', 'sqrt'"),
+        ("tags", "baseline", "a dictionary, or pairs"),
+        ("keep_best", "min:", "a metric's name"),
         ("shard", "maybe", "true or false"),
         ("checkpoint_dir", "s3://bucket/run", "the path of a folder"),
         ("checkpoint_every", "10 fortnights", "a number of steps above 0, or a time"),

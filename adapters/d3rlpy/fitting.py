@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
@@ -38,7 +38,7 @@ def _fitter(
         return
     session = Session.current()
     in_fit = next(user_frames()).f_code is inspect.unwrap(QLearningAlgoBase.fit).__code__
-    call = _bind(original, in_fit, algo, *a, **k)
+    call = _bind(logs, original, in_fit, algo, *a, **k)
     dataset = call.arguments["dataset"]
     # A script that stops early may never close this generator.
     save = partial(logs.save_model, algo)
@@ -59,6 +59,8 @@ def _fitter(
             resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
             yield result
             _require_job(patches)
+            if patches.active:
+                logs.record_as(algo)
             if isinstance(dataset, datasets.RankDataset):
                 dataset.start_epoch()
     if patches.active:
@@ -69,7 +71,7 @@ def _fitter(
 
 
 def _bind(
-    original: Callable[..., Any], in_fit: bool, algo: Algo, /, *a: Any, **k: Any
+    logs: Logs, original: Callable[..., Any], in_fit: bool, algo: Algo, /, *a: Any, **k: Any
 ) -> inspect.BoundArguments:
     """The call's arguments, as this rank should have them."""
     session = Session.current()
@@ -77,6 +79,7 @@ def _bind(
     call.apply_defaults()
     given = call.arguments
     require_supported(algo, given)
+    logs.begin_loop(algo, given)
     if given["n_steps"] < given["n_steps_per_epoch"] and session.rank == 0:
         warn(
             f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "
@@ -121,18 +124,20 @@ def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
 
 
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
-    call = _bind(original, True, algo, *a, **k)
+    call = _bind(logs, original, True, algo, *a, **k)
     check_after_each_epoch(call.arguments)
     with Session.current().training_call(), resuming.offline(algo, call.arguments):
         original(*call.args, **call.kwargs)
     logs.save_model(algo)
 
 
-def check_after_each_epoch(given: dict[str, Any]) -> None:
+def check_after_each_epoch(given: dict[str, Any], on_step: Callable[[int], object] = int) -> None:
     """For loops that are no generators. The check comes before their evaluation and their checkpoint."""
     own = given["callback"]
 
+    @wraps(own or (lambda: None), assigned=(), updated=())
     def callback(algo: Algo, epoch: int, step: int) -> None:
+        on_step(step)
         if own:
             own(algo, epoch, step)
         if step % given["n_steps_per_epoch"] == 0:

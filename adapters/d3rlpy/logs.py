@@ -11,12 +11,25 @@ from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
 
 from hvdrl.adapter import Patches, Session
 
+_LOOP_SETTINGS = (
+    "n_steps",
+    "n_steps_per_epoch",
+    "update_interval",
+    "n_updates",
+    "update_start_step",
+    "random_steps",
+)
+
 
 @dataclass
 class _Series:
-    """One algorithm's place in the run. A job's later algorithms get a prefix."""
+    """Where one algorithm's curves stand."""
 
-    prefix: str
+    algo: "weakref.ref[Any]"
+    grad_step: int = 0
+    """The algorithm's own count as its latest loop began."""
+    env_steps: int | None = None
+    """Of that loop, if it is online."""
     first_step: int = 0
     last_step: int = 0
 
@@ -27,16 +40,41 @@ class Logs:
     def __init__(self, patches: Patches) -> None:
         self._series: weakref.WeakKeyDictionary[Any, _Series] = weakref.WeakKeyDictionary()
         self._of_logger: weakref.WeakKeyDictionary[Any, _Series] = weakref.WeakKeyDictionary()
-        self._count = 0
         patches.wrap_everywhere(d3rlpy.base, "save_config", self._save_config)
         patches.wrap(D3RLPyLogger, "__init__", self._open)
         patches.wrap(D3RLPyLogger, "add_params", self._add_params)
         patches.wrap(D3RLPyLogger, "commit", self._commit)
 
+    def record_as(self, algo: Any) -> None:
+        """The run's records are this algorithm's from now on."""
+        Session.current().record_as(algo, self._step, type(algo).save, ".d3")
+
+    def begin_loop(self, algo: Any, given: dict[str, Any]) -> None:
+        self.record_as(algo)
+        series = self._series.setdefault(algo, _Series(weakref.ref(algo)))
+        series.first_step, series.grad_step = (
+            series.last_step,
+            algo.grad_step,
+        )  # A second `fit` continues the curves.
+        series.env_steps = 0 if "env" in given else None
+        settings = {name: given[name] for name in _LOOP_SETTINGS if name in given}
+        if env := given.get("env") or given.get("eval_env"):
+            settings["env"] = getattr(getattr(env, "spec", None), "id", type(env).__name__)
+        Session.current().log_params({"d3rlpy": settings})
+
+    def reach_env_step(self, algo: Any, step: int) -> None:
+        self._series[algo].env_steps = step
+
     def save_model(self, algo: Any) -> None:
-        if algo in self._series:
-            name = f"{self._series[algo].prefix.replace('/', '_')}model.d3"
-            Session.current().log_file(name, algo.save)
+        if algo.impl is not None:
+            self.record_as(algo)
+            Session.current().log_file("model.d3", algo.save)
+
+    def _step(self, algo: Any) -> int:
+        if (series := self._series.get(algo)) is None:
+            return 0
+        done = algo.grad_step - series.grad_step if series.env_steps is None else series.env_steps
+        return max(series.last_step, series.first_step + done)
 
     def reach(self, algo: Any, step: int) -> None:
         """For epochs that an earlier launch has logged."""
@@ -60,13 +98,9 @@ class Logs:
 
     def _begin(self, algo: Any, logger: D3RLPyLogger) -> None:
         session = Session.current()
-        if algo not in self._series:
-            self._count += 1
-            self._series[algo] = _Series(f"{type(algo).__name__}_{self._count}/" if self._count > 1 else "")
-        series = self._of_logger[logger] = self._series[algo]
-        series.first_step = series.last_step  # A second `fit` continues the curves.
+        self._of_logger[logger] = self._series.setdefault(algo, _Series(weakref.ref(algo)))
         if folder := getattr(logger.adapter, "logdir", None):
-            session.note("checkpoints", folder)
+            session.note("logs", folder)
         session.attach({type(algo).__name__: algo.impl.modules})
 
     def _add_params(
@@ -75,9 +109,8 @@ class Logs:
         original(logger, params)
         config = params.get("config", {})
         own = {name: value for name, value in params.items() if name != "config"}
-        prefix = self._of_logger[logger].prefix if logger in self._of_logger else ""
         Session.current().log_params(
-            {f"{prefix}d3rlpy": {**own, "type": config.get("type"), **config.get("params", {})}}
+            {"d3rlpy": {**own, "type": config.get("type"), **config.get("params", {})}}
         )
 
     def _commit(self, original: Callable[..., Any], logger: D3RLPyLogger, epoch: int, step: int) -> Any:
@@ -91,9 +124,8 @@ class Logs:
         metrics = original(logger, epoch, step)
         if series := self._of_logger.get(logger):
             series.last_step = series.first_step + step
-            session.log_metrics(
-                {series.prefix + name: value for name, value in metrics.items()}, series.last_step
-            )
+            self.record_as(series.algo())
+            session.log_metrics(metrics, series.last_step)
         return metrics
 
 

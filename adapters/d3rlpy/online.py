@@ -28,6 +28,7 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     call.apply_defaults()
     given = call.arguments
     require_supported(algo)
+    logs.begin_loop(algo, given)
     scalers.require_same(session.group, algo)
     buffer = given["buffer"]
     if buffer is None:
@@ -37,7 +38,7 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     epochs, rest = divmod(given["n_steps"], given["n_steps_per_epoch"])
     given["n_steps_per_epoch"] = session.env_steps(given["n_steps_per_epoch"])
     given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.env_steps(rest)
-    check_after_each_epoch(given)
+    check_after_each_epoch(given, partial(logs.reach_env_step, algo))
     with session.training_call():
         with resuming.online(algo, given, buffer):
             original(*call.args, **call.kwargs)

@@ -76,9 +76,12 @@ class Resumption:
 
 
 @contextmanager
-def _resumption(algo: Algo) -> Iterator[Resumption]:
+def _resumption(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
     with Session.current().loop() as loop:
         resumption = Resumption(loop, algo)
+        loop.callbacks = [
+            inspect.unwrap(given[name]) for name in ("callback", "epoch_callback") if given.get(name)
+        ]
         try:
             if loop.saves:
                 resumption.patch()
@@ -91,7 +94,7 @@ def _resumption(algo: Algo) -> Iterator[Resumption]:
 @contextmanager
 def offline(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
     """Changes the arguments of `fitter`, or of a transformer's `fit`."""
-    with _resumption(algo) as resumption:
+    with _resumption(algo, given) as resumption:
         if resumption.loop.saves:
             given["dataset"] = _Dataset(given["dataset"], resumption)
             for name in ("callback", "epoch_callback"):
@@ -118,7 +121,7 @@ def online(algo: Algo, given: dict[str, Any], buffer: Any) -> Iterator[None]:
             resumption.before_step()
             yield step
 
-    with _resumption(algo) as resumption:
+    with _resumption(algo, given) as resumption:
         resumption.buffer = buffer
         if resumption.loop.step and not Session.current().options.checkpoint_buffers:
             # The buffer fills again for as long as it did at first.

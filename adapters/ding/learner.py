@@ -4,6 +4,7 @@ import re
 import weakref
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Learners:
     def _train(self, original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
         session.claim_checkpoint_options()
+        session.record_as(learner, attrgetter("train_iter"), _save_policy, ".pth.tar")
         every = session.options.checkpoint_every
         if every and learner not in self._schedules:
             self._schedules[learner] = Schedule(every, learner.train_iter)
@@ -35,6 +37,10 @@ class Learners:
             learner.save_checkpoint(f"iteration_{step}.pth.tar")
             schedule.saved(step)
         return result
+
+
+def _save_policy(learner: Any, path: str) -> None:
+    torch.save(learner.policy.state_dict(), path)
 
 
 def _save(original: Callable[..., None], hook: Any, learner: Any) -> None:
@@ -57,4 +63,4 @@ def _keep_model_at_the_end(original: Callable[..., None], learner: Any, name: st
         Session.current().check()
     original(learner, name)
     if name == "after_run":
-        Session.current().log_file("model.pth.tar", partial(torch.save, learner.policy.state_dict()))
+        Session.current().log_file("model.pth.tar", partial(_save_policy, learner))

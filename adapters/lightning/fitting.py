@@ -16,6 +16,7 @@ from hvdrl import Preempted
 from hvdrl.adapter import Loop, Patches, Session, Shapes
 
 _FILE = "lightning.ckpt"
+_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
 
 
 class Fitting:
@@ -24,7 +25,6 @@ class Fitting:
     def __init__(self, patches: Patches, pl: ModuleType) -> None:
         self._pl = pl
         self._loop = Loop()
-        self._fits = 0
         self._report_batch: Callable[[int, str], None]
         patches.wrap(pl.Trainer, "fit", self._fit)
         # A strategy's hooks come after those of the callbacks and the module. One process keeps its own strategy.
@@ -40,6 +40,7 @@ class Fitting:
         self._report_batch = session.defer_batch_report()
         call = inspect.signature(original).bind(trainer, *a, **k)
         session.whole_steps("Lightning")
+        session.record_as(call.arguments["model"], _step, _save, ".ckpt")
         with session.training_call(), session.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
@@ -70,12 +71,11 @@ class Fitting:
             parts = f" ({' + '.join(map(str, own))}, accumulated {times} times)" * (len(own) * times > 1)
             self._report_batch(sum(own) * times, parts)
         for callback in trainer.checkpoint_callbacks:
-            session.note("checkpoints", str(getattr(callback, "dirpath", None)))
-        if not self._fits:
-            session.log_params(
-                {"lightning": {"module": type(trainer.model).__name__, **trainer.model.hparams}}
-            )
-        self._fits += 1
+            session.note("models", str(getattr(callback, "dirpath", None)))
+        settings = {name: getattr(trainer, name) for name in _SETTINGS}
+        module = {"module": type(trainer.model).__name__, **trainer.model.hparams}
+        session.log_params({"lightning": {**module, "trainer": settings}})
+        self._loop.callbacks = [trainer.lightning_module, *trainer.callbacks]
         self._loop.writers[_FILE] = partial(_dump, trainer)
         self._loop.restore({"model": Shapes(trainer.lightning_module)})
 
@@ -99,13 +99,21 @@ class Fitting:
         session = Session.current()
         if session.options.tracking:
             weights = _dump(trainer, weights_only=True)
-            name = "model.ckpt" if self._fits == 1 else f"model_{self._fits}.ckpt"
-            session.log_file(name, lambda path: Path(path).write_bytes(weights))
+            session.log_file("model.ckpt", lambda path: Path(path).write_bytes(weights))
 
 
 def agree_on_stopping(trainer: Any) -> None:
     """A collective. If a callback has asked to stop on any rank, all stop."""
     trainer.should_stop = Session.current().group.any("ask whether to stop", trainer.should_stop)
+
+
+def _step(module: Any) -> int:
+    """The one at which Lightning logs."""
+    return int(module._trainer.fit_loop.epoch_loop._batches_that_stepped) if module._trainer else 0
+
+
+def _save(module: Any, path: str) -> None:
+    Path(path).write_bytes(_dump(module.trainer, weights_only=True))
 
 
 def _dump(trainer: Any, weights_only: bool = False) -> bytes:

@@ -20,8 +20,9 @@ def _log_metrics(
 ) -> None:
     original(connector, metrics, step)
     trainer = connector.trainer
-    # These two reach the run by themselves.
-    if not any(
+    # MLflow's autologging, and these two loggers, reach the run by themselves.
+    autologs = any(type(found).__module__.endswith("._lightning_autolog") for found in trainer.callbacks)
+    if not autologs and not any(
         isinstance(log, (pl.loggers.TensorBoardLogger, pl.loggers.MLFlowLogger)) for log in trainer.loggers
     ):
         numbers = dict(metrics)

@@ -36,6 +36,7 @@ def _set_up(original: Callable[..., None], algorithm: Any, config: Any) -> None:
         _require_supported(algorithm, config)
     if session.rank and config.seed is not None:  # The env runners seed themselves, in other processes.
         vars(config)["seed"] = vars(algorithm.config)["seed"] = derive_seed(config.seed, session.rank, 30)
+    outputs.record_as(algorithm)
     session.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
     session.whole_steps("RLlib")
     settings = {

@@ -6,9 +6,11 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
+import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import hvdrl
@@ -30,7 +32,17 @@ def install(patches: Patches) -> None:
         patches.wrap(Algorithm, "_setup_logdir", partial(_scratch_folder, patches))
 
 
+def record_as(algorithm: Any) -> None:
+    """The run's records are this algorithm's from now on."""
+    Session.current().record_as(algorithm, attrgetter("iteration"), _save_module, ".pt")
+
+
+def _save_module(algorithm: Any, path: str) -> None:
+    torch.save(algorithm.get_module().state_dict(), path)
+
+
 def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
+    record_as(algorithm)
     session, result = Session.current(), original(algorithm)
     session.count_env_steps(int(result.get("env_runners", {}).get("num_env_steps_sampled", 0)))
     session.check()

@@ -13,11 +13,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import hvdrl
 from hvdrl.adapter import Loop, Patches, Session
-from hvdrl.adapters.sb3 import resuming
-from hvdrl.adapters.sb3.steering import Steering
+from hvdrl.adapters.sb3 import resuming, settings
+from hvdrl.adapters.sb3.steering import Steering, record_as
 
 _WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
-_SETTINGS = (bool, int, float, str)
 
 
 class Learning:
@@ -26,7 +25,6 @@ class Learning:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._patched: set[type] = set()
-        self._models = 0
         self._loop = Loop()
         for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
             patches.wrap(kind, "learn", self._learn)
@@ -42,11 +40,14 @@ class Learning:
 
     def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._loop
+        record_as(model)
         try:
             with Session.current().training_call(), Session.current().loop() as self._loop:
                 return original(model, *args, **kwargs)
         finally:
             self._loop = outer
+            if Steering.calling:  # This was a training inside another's callback.
+                Steering.calling.record()
 
     def _set_up(
         self,
@@ -70,14 +71,10 @@ class Learning:
             self._wrap_once(type(model.replay_buffer), "sample", partial(_sample, type(model.replay_buffer)))
         session.attach({name: model})
         total, steps = original(model, session.env_steps(total_timesteps), callback, *args, **kwargs)
-        self._models += 1
-        if self._models == 1:
-            own = {key: v for key, v in vars(model).items() if isinstance(v, _SETTINGS) and key[0] != "_"}
-            session.log_params({"sb3": {"type": name, **own, "total_timesteps": total_timesteps}})
+        session.log_params({"sb3": settings.describe(model, total_timesteps)})
         if model.logger.dir and model.tensorboard_log:
             session.note("logs", model.logger.dir)
-        artifact = "model.zip" if self._models == 1 else f"model_{self._models}.zip"
-        steering = Steering(model, steps, self._loop, may_stop=callback is not None, artifact=artifact)
+        steering = Steering(model, steps, self._loop, may_stop=callback is not None)
         if self._loop.saves and resuming.restore(self._loop, model, list(steering.callbacks())):
             start = model.num_timesteps
             refilling = range(start, min(total, start + max(model.learning_starts, model.batch_size)))

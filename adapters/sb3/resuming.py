@@ -1,9 +1,11 @@
 """What a checkpoint holds of a model. The environments start anew, since a simulator cannot be saved."""
 
+import os
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.logger import CSVOutputFormat
 
 from hvdrl.adapter import Attributes, Loop
 
@@ -31,8 +33,22 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> bool:
     loop.extras = {
         f"callback {n}": Attributes(found, _EVALUATION.split()) for n, found in enumerate(callbacks)
     }
+    loop.callbacks = callbacks
     with_buffer = loop.restore(things, {"replay_buffer": _Buffer(buffer)} if buffer is not None else {})
+    if loop.step:
+        model._num_timesteps_at_start = model.num_timesteps  # `time/fps` counts from there.
+        for output in model.logger.output_formats:
+            if isinstance(output, CSVOutputFormat):
+                _take_up_columns(output)
     return bool(loop.step and buffer is not None and not with_buffer)
+
+
+def _take_up_columns(output: CSVOutputFormat) -> None:
+    """The checkpoint has put the earlier rows back, under their own header."""
+    output.file.seek(0)
+    if header := output.file.readline().rstrip("\n"):
+        output.keys = header.split(output.separator)
+    output.file.seek(0, os.SEEK_END)
 
 
 class _Buffer(Attributes):

@@ -1,6 +1,7 @@
 """Stands between an algorithm's loop and its callback, which hears of every point where ranks must agree."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from stable_baselines3.common.callbacks import CallbackList
@@ -18,13 +19,12 @@ class Steering:
     calling: ClassVar["Steering | None"] = None
     """The one whose script's `on_step` is running."""
 
-    def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool, artifact: str) -> None:
+    def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool) -> None:
         self._loop = loop
         self._first_step = model.num_timesteps
         self._model = model
         self._callback = callback
         self._may_stop = may_stop
-        self._artifact = artifact
         self._session = Session.current()
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
         self._in_rollout = self._unpooled = 0
@@ -36,6 +36,9 @@ class Steering:
 
     def callbacks(self) -> Iterator[Any]:
         return _with_children(self._callback)
+
+    def record(self) -> None:
+        record_as(self._model)
 
     def on_rollout_start(self) -> None:
         self._release_kl_limit()
@@ -81,13 +84,18 @@ class Steering:
         self._session.check()
         self._loop.finish(self._model.num_timesteps - self._first_step)
         self._callback.on_training_end()
-        self._session.log_file(self._artifact, self._model.save)
+        self._session.log_file("model.zip", self._model.save)
         if normaliser := self._model.get_vec_normalize_env():
-            self._session.log_file(self._artifact.replace(".zip", "_vecnormalize.pkl"), normaliser.save)
+            self._session.log_file("model_vecnormalize.pkl", normaliser.save)
 
     def _release_kl_limit(self) -> None:
         if isinstance(getattr(self._model, "target_kl", None), _KlLimit):
             self._model.target_kl = float(self._model.target_kl)
+
+
+def record_as(model: Any) -> None:
+    """The run's records are this model's from now on."""
+    Session.current().record_as(model, attrgetter("num_timesteps"), type(model).save, ".zip")
 
 
 class _KlLimit(float):

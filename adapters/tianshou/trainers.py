@@ -1,7 +1,9 @@
 """A trainer decides by its collectors' statistics, so every rank is given the same ones."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,6 @@ class Trainers:
 
     def __init__(self, patches: Patches) -> None:
         self._on_policy_update = False
-        self._runs = 0
         patches.wrap(Algorithm, "_update", self._update)
         patches.wrap(Trainer, "reset", _start)
         patches.wrap(Trainer, "run", self._run)
@@ -39,9 +40,7 @@ class Trainers:
         with session.training_call():
             result = original(trainer, *args, **kwargs)
             session.check()
-        self._runs += 1
-        name = "model.pt" if self._runs == 1 else f"model_{self._runs}.pt"
-        session.log_file(name, lambda path: torch.save(trainer.algorithm.state_dict(), path))
+        session.log_file("model.pt", partial(_save, trainer.algorithm))
         return result
 
     def _update(
@@ -95,6 +94,10 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     session, algorithm, params = Session.current(), trainer.algorithm, trainer.params
     _require_supported(algorithm)
     name = type(algorithm).__name__
+    running = weakref.ref(trainer)
+    session.record_as(algorithm, lambda _: getattr(running(), "_env_step", 0), _save, ".pt")
+    settings = {key: value for key, value in vars(params).items() if isinstance(value, (int, float, str))}
+    session.log_params({"tianshou": {"type": name, **settings}})
     if isinstance(trainer, OnPolicyTrainer) and (
         size := params.batch_size or params.collection_step_num_env_steps
     ):
@@ -107,6 +110,10 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     else:
         session.attach({name: algorithm})
     original(trainer, *args, **kwargs)
+
+
+def _save(algorithm: Any, path: str) -> None:
+    torch.save(algorithm.state_dict(), path)
 
 
 class _Share(int):

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -58,6 +59,7 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
             "A Trainer with async_collection=True, or a remote learner_backend, takes a different number of steps "
             "on each rank. Leave those arguments at their defaults."
         )
+    session.record_as(trainer, attrgetter("collected_frames"), _save, ".pt")
     session.attach({"loss_module": trainer.loss_module})
     whole, trainer.total_frames = trainer.total_frames, session.env_steps(trainer.total_frames)
     with session.training_call():
@@ -66,8 +68,12 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
         finally:
             trainer.total_frames = whole
         session.check()
-    session.log_file("model.pt", lambda path: torch.save(trainer.loss_module.state_dict(), path))
+    session.log_file("model.pt", partial(_save, trainer))
     return result
+
+
+def _save(trainer: Any, path: str) -> None:
+    torch.save(trainer.loss_module.state_dict(), path)
 
 
 def _agree_on_frames(original: Callable[..., None], trainer: Any, batch: Any) -> None:

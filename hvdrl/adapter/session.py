@@ -1,8 +1,10 @@
 """`Session`: all that an adapter can ask of the job that it runs in."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from torch.nn import Module
@@ -14,11 +16,13 @@ from hvdrl.comm import world
 from hvdrl.comm.group import Group
 from hvdrl.data import shards
 from hvdrl.errors import UnsupportedError
+from hvdrl.files import scope
 from hvdrl.files.paths import Paths, Use
 from hvdrl.job import open_jobs
 from hvdrl.job.job import Job
 from hvdrl.options import Options
 from hvdrl.report.run import Destination, SpooledRun
+from hvdrl.report.training import Model
 from hvdrl.resume.loop import Loop
 
 
@@ -223,13 +227,31 @@ class Session:
         """Add a line to the start summary."""
         self._job.reports.summary.note(topic, text)
 
+    def record_as(
+        self,
+        model: Any,
+        step: Callable[[Any], int] | None = None,
+        save: Callable[[Any, str], object] | None = None,
+        suffix: str = "",
+    ) -> None:
+        """Say which model the records from now on are of. A job with several gives each a child run.
+
+        `step(model)` is where the library's curves stand, so that hvdrl's own share their axis. `keep_best` calls
+        `save(model, path)`, on rank 0 alone, with a path that ends in `suffix`.
+        """
+        run = self._job.run
+        before = run.training
+        run.follow_model(Model(weakref.ref(model), type(model).__name__, step, save, suffix))
+        if run.training is not before and run.training.number is None:
+            self._job.budget.announce_again()
+
     def log_metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
         """Record rank 0's numbers in the MLflow run. Nested names are joined by a slash."""
-        self._job.run.metrics(values, step)
+        self._job.run.metrics(values, step, forwarded=True)
 
     def log_params(self, values: Mapping[Any, Any]) -> None:
         """Record rank 0's settings in the MLflow run. Nested names are joined by a dot."""
-        self._job.run.params(values)
+        self._job.run.params(values, again=True)
 
     def log_dataset(self, dataset: Any, contents: Callable[[Any], Any]) -> None:
         """Record a fingerprint of `contents(dataset)`, which is called only where there is a run."""
@@ -262,6 +284,12 @@ class Session:
     def loop(self) -> AbstractContextManager[Loop]:
         """A collective, around a training loop. The `Loop` resumes it and saves it, if the job has checkpoints."""
         return self._job.checkpoints.loop()
+
+    def keep_log(self, path: str) -> None:
+        """A worker has started this rank's own text file anew, and appends to it. A resumed loop puts its rows back."""
+        if self.rank:
+            scope.declare(Path(path))
+        self._job.checkpoints.own.wiped.note(path)
 
     def claim_checkpoint_options(self) -> None:
         """For a library that cannot resume, but whose own files follow `checkpoint_every` and `keep_last`."""

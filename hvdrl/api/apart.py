@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from hvdrl.files import scope
@@ -30,9 +30,10 @@ def local(thing: T) -> T:
 def training() -> Iterator[None]:
     """Inside, each rank draws its own random numbers, whatever the code seeds. Afterwards all draw rank 0's."""
     job = open_jobs.current()
-    if job is None or job.trainings is None:
-        yield
-        return
-    with job.trainings.call():
-        job.trainings.start()
+    with ExitStack() as stack:
+        if job:
+            stack.enter_context(job.run.sequence.one_training())
+        if job and job.trainings:
+            stack.enter_context(job.trainings.call())
+            job.trainings.start()
         yield

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from hvdrl.job import open_jobs
+from hvdrl.resume import own_state
 from hvdrl.resume.cycle import Cycle
 from hvdrl.resume.loop import Loop, SavedLoop
 
@@ -30,6 +31,17 @@ def resumable(steps: int, /, **things: Any) -> Iterator[int]:
             job.trainings.note_earlier_steps()
         else:
             job.trainings.end()
+
+
+def remember(**things: Any) -> None:
+    """Have the checkpoints of the loops that follow, a library's too, hold these things and restore them in place.
+
+    They are of the kinds that `resumable` takes, and each rank has its own. Without `checkpoint_dir` nothing happens.
+    """
+    job = open_jobs.current()
+    (job.checkpoints.own if job else own_state.OwnState()).remember(things)
+    if job is None:
+        own_state.before_job.update(things)
 
 
 def cycle(loader: Iterable[T]) -> Iterator[T]:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.base.frames import user_frames
 from hvdrl.errors import HvdrlWarning
 
@@ -14,6 +15,7 @@ log = logging.getLogger("hvdrl")
 
 def warn(message: str) -> None:
     """Give an `HvdrlWarning` that points at the user's line."""
+    message = without_credentials(message)
     for frame in user_frames():
         warnings.warn_explicit(message, HvdrlWarning, frame.f_code.co_filename, frame.f_lineno)
         return

@@ -1,6 +1,8 @@
 """The few facts about a job that several of its parts need."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from hvdrl.options import Options
 
@@ -20,6 +22,23 @@ class JobState:
     """How many optimizer steps this rank has taken."""
     samples: int = 0
     """How many samples it has trained on, where an adapter or a loader counts them."""
+    turns: int = 0
+    """How many updates it has made, where an update steps each optimizer at most once."""
+    on_next_step: Callable[[Any], None] | None = None
+    """Called once, with the optimizer."""
+    _in_turn: set[int] = field(default_factory=set)
+
+    def count_step(self, optimizer: Any) -> None:
+        params = optimizer.param_groups[0]["params"]
+        key = id(params[0] if params else optimizer)
+        if key in self._in_turn or not self._in_turn:
+            self.turns += 1
+            self._in_turn.clear()
+        self._in_turn.add(key)
+        self.steps += 1
+        if callback := self.on_next_step:
+            self.on_next_step = None
+            callback(optimizer)
 
     @property
     def distributed(self) -> bool:

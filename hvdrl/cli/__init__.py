@@ -29,9 +29,10 @@ def main() -> None:
     except HvdrlError as error:
         sys.exit(f"Error: {error}")
     except click.Abort:
+        click.echo("hvdrl: Ctrl-C ended the command.", err=True)
         sys.exit(130)
     # Outside click, which would take the script's EOFError or Ctrl-C for its own.
     if isinstance(result, script.Script):
-        script.run(result)
+        script.run_here(result)
     else:
         sys.exit(result)

@@ -13,10 +13,14 @@ from hvdrl.host.placement import placement
 from hvdrl.launch import script as scripts
 from hvdrl.launch.hosts import Hosts
 from hvdrl.launch.supervisor import supervise
-from hvdrl.options import FIELDS, SWITCH, Options, parse_arguments
+from hvdrl.options import FIELDS, SWITCH, TAGS, Options, parse_arguments
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
+_REPEATED: dict[str, Any] = {
+    "multiple": True,
+    "callback": lambda context, flag, given: "\n".join(given) or None,
+}
 
 
 def _job_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -27,7 +31,9 @@ def _job_options(command: Callable[..., Any]) -> Callable[..., Any]:
         else:
             declaration, help = f"--{flag}", f"{field.metadata['help']} Takes {kind.expected}."
         default = f"  [default: {field.default}]" * (field.default is not None)
-        command = click.option(declaration, name, default=None, help=help + default)(command)
+        command = click.option(
+            declaration, name, help=help + default, **_REPEATED if kind is TAGS else {"default": None}
+        )(command)
     return command
 
 

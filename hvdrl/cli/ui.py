@@ -13,8 +13,8 @@ from urllib.request import ProxyHandler, build_opener
 import click
 import psutil
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.report import tracking_store
-from hvdrl.report.credentials import without_credentials
 
 _HOST = "127.0.0.1"
 # MLflow would open its view for language models.

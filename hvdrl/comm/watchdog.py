@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.base.frames import package_of
 from hvdrl.comm import elastic
 from hvdrl.comm.transfers import Transfers
@@ -184,4 +185,6 @@ def _main_stack() -> str:
     """Without hvdrl's own frames, which would crowd out the script's."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [pair for pair in traceback.walk_stack(frame) if package_of(pair[0]) != "hvdrl"] if frame else []
-    return "".join(traceback.StackSummary.extract(reversed(frames[:8])).format()).rstrip()
+    return without_credentials(
+        "".join(traceback.StackSummary.extract(reversed(frames[:8])).format()).rstrip()
+    )

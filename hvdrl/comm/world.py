@@ -30,8 +30,10 @@ from hvdrl.options import Options
 
 GRACE = 2.0
 """How long a failed rank waits for the others to notice."""
-RECORDING = 9.0
-"""How much longer it waits, before it aborts the job, for rank 0 to record the failure."""
+RECORDING = 5.0
+"""How much longer it waits, before it aborts the job, for rank 0 to record the failure.
+
+MLflow's writer may need more, and then goes on alone."""
 _ABORT_SECONDS = 3  # MPI's abort hangs when the launcher is cut off.
 
 

@@ -35,6 +35,10 @@ class Budget:
                 self.announce(own)
         return own
 
+    def announce_again(self) -> None:
+        """Another training has begun, whose batch may differ."""
+        self._batch_known = False
+
     def announce(self, own: int, detail: str = "") -> None:
         self._report(own, own * self._ranks, detail)
 

@@ -14,12 +14,12 @@ from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.base.versions import fits, installed
 from hvdrl.host.children import python_command
 from hvdrl.install import target
 from hvdrl.options import PREFIX, Options
 from hvdrl.report import tracking_store
-from hvdrl.report.credentials import without_credentials
 
 _PROBES = "hvdrl.doctor.probes"
 _SECONDS = 120

@@ -87,6 +87,8 @@ class Overlay(View):
         if os.path.lexists(own):
             return own
         lower = self.below.find(path)
+        if mode == "update" and lower == path and self._is_mine(path):
+            return path  # A handle on it may be open.
         if lower and mode == "create":
             self._require_new(path)
         elif lower and os.path.exists(lower) and not os.path.isfile(lower):  # A pipe, a device or a folder.
@@ -209,9 +211,12 @@ class Overlay(View):
             self.notes.shares.add(path)
         return direct
 
+    def _is_mine(self, path: str) -> bool:
+        return path in self.notes.mine and not os.path.isdir(path) and not self.below.journal.find(path)
+
     def _may_change(self, path: str, in_layer: bool) -> bool:
         """Whether this rank is the one to remove or rename a real file."""
-        if path in self.notes.mine and not os.path.isdir(path) and not self.below.journal.find(path):
+        if self._is_mine(path):
             return self.below.journal.exists
         meant = self._intent(path)
         return meant.guarded or (meant.share and not in_layer and not self.below.ahead(path))

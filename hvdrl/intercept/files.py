@@ -20,7 +20,7 @@ from typing import Any
 from hvdrl.base.patches import Patches, replace_everywhere
 from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
-from hvdrl.files.scope import thread, untouched
+from hvdrl.files.scope import Scope, thread, untouched
 from hvdrl.files.view import Recorder, View
 from hvdrl.host.workers import OnArrival
 from hvdrl.intercept import file_writers
@@ -104,7 +104,22 @@ def install(patches: Patches, view: View) -> None:
     )
 
 
-def _install_in_child(folder: str, scope: Any, alone: bool, layer: tuple[Any, ...] | None) -> None:
+def on_wipe(patches: Patches, wiped: Callable[[str, Any], None]) -> None:
+    """Call back with the path and the handle of each text file of the script's that is opened with "w"."""
+    scope = Scope()
+
+    def open_file(original: _Original, /, file: Any, mode: Any = "r", *a: Any, **k: Any) -> Any:
+        opened = original(file, mode, *a, **k)
+        if "w" in mode and "b" not in mode and not thread.untouched and not isinstance(file, int):
+            path = os.path.abspath(os.fsdecode(file))
+            if scope.covers(path):
+                wiped(path, opened)
+        return opened
+
+    swap(patches, builtins, "open", open_file)
+
+
+def _install_in_child(folder: str, scope: Scope, alone: bool, layer: tuple[Any, ...] | None) -> None:
     if os.path.isdir(folder):
         view = Overlay(folder, scope, None, *layer) if layer else Recorder(folder, scope, None)
         view.alone = alone

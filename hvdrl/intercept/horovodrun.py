@@ -7,11 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn, TextIO
 
 from hvdrl.base.patches import Patches
+from hvdrl.host import endings
 from hvdrl.host.children import die_with_parent
+from hvdrl.host.endings import Note
 from hvdrl.install.target import built_with_mpi
 
 
@@ -37,6 +38,15 @@ def _wait_aloud(original: Callable[..., Any], driver: Any, slots: int, min_hosts
         timer.cancel()
 
 
+def _say_for_gloo(text: str) -> None:
+    """Standard output is the script's, and `hvdrl run` says which rank ended the job."""
+    if found := re.fullmatch(r"Process (\d+) exit with status code (-?\d+)\.", text):
+        code = int(found[2])
+        Note("died", int(found[1]), code if code > 0 else 128 - code).send()
+    elif not text.startswith("Terminating remaining workers"):
+        print(text, file=sys.stderr)
+
+
 def _exec_mpirun(original: Callable[..., NoReturn], shell: str, words: list[str], env: Any) -> NoReturn:
     """With no shell left in between, signals reach mpirun."""
     original(shell, [*words[:-1], f"exec {words[-1].replace(' --tag-output', '', 1)}"], env)
@@ -48,14 +58,18 @@ def main() -> int:
 
     die_with_parent(signal.SIGTERM)
     patches, succeeded = Patches(), threading.Event()
+    deaths: list[Note] = []
+    endings.send_to_launcher()
+    endings.listen(deaths.append)
     _install(patches, succeeded.set)
     try:
         launch.run_commandline()
     except RuntimeError as error:
         # Under Gloo a rank's exit code comes only in the text of this error.
-        code = re.search(r"Process name: (\S+)\nExit code: (\d+)", str(error))
-        print(f"hvdrl: rank {code[1]} exited with code {code[2]}." if code else error, file=sys.stderr)
-        return int(code[2]) if code else 1
+        if code := re.search(r"Exit code: (\d+)", str(error)):
+            return next((note.code for note in deaths), int(code[1]))
+        print(error, file=sys.stderr)
+        return 1
     finally:
         patches.undo()
     # The elastic driver returns as usual when it has run out of hosts.
@@ -76,7 +90,7 @@ def _install(patches: Patches, on_success: Callable[[], None]) -> None:
     patches.wrap(WorkerStateRegistry, "record_success", record_success)
     patches.wrap(os, "execve", _exec_mpirun)
     patches.replace(safe_shell_exec, "prefix_connection", _copy_output)
-    patches.replace(gloo_run, "print", partial(print, file=sys.stderr))  # Standard output is the script's.
+    patches.replace(gloo_run, "print", _say_for_gloo)
     # Horovod would spend seconds importing torch to learn these. The ranks check its build anyway.
     patches.replace(
         launch, "mpi_built", lambda verbose=False: built_with_mpi() and bool(shutil.which("mpirun"))

@@ -39,24 +39,26 @@ from hvdrl.intercept import (
 )
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
+from hvdrl.resume.logs import Wiped
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.sameness import Sameness
 from hvdrl.sync.statistics import Statistics
 
 
-def reporting(patches: Patches, reports: Reports, rank: int, automatic: bool) -> None:
+def reporting(patches: Patches, reports: Reports, state: JobState, rank: int, automatic: bool) -> None:
     """What rank 0 logs reaches the run, and what the other ranks log reaches nothing."""
     if isinstance(reports.run, SpooledRun):
-        script_mlflow.share_run(patches, reports.run)
+        script_mlflow.share_run(patches, reports.run, state)
         if automatic:
             tensorboard.forward_scalars(patches, reports.run)
             seeds.record(patches, reports.provenance)
+            optimizers.on_build(patches, reports.built)
             loaders.on_build(patches, reports.provenance.note_loader)
     elif rank and automatic:
         console.silence(patches, rank)
         tensorboard.silence(patches)
         wandb.silence(patches)
-        script_mlflow.use_scratch_store(patches)
+        script_mlflow.shadow_stores(patches)
 
 
 def one_process(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
@@ -98,6 +100,11 @@ def chance(
 def one_set_of_files(patches: Patches, view: View) -> None:
     """Only rank 0 writes what every rank writes."""
     files.install(patches, view)
+
+
+def wiped_files(patches: Patches, wiped: Wiped) -> None:
+    """A job with checkpoints has to know which logs its launch has started anew."""
+    files.on_wipe(patches, wiped.note)
 
 
 def data(

@@ -18,10 +18,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 def install(patches: Patches, engine: Engine) -> None:
     """For a job of several ranks."""
 
-    def build(original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        engine.note_built(optimizer)
-
     def add_group(original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         engine.note_new_group(optimizer)
@@ -45,7 +41,7 @@ def install(patches: Patches, engine: Engine) -> None:
             engine.after_step(optimizer)
 
     patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
-    patches.wrap(Optimizer, "__init__", build)
+    on_build(patches, engine.note_built)
     patches.wrap(Optimizer, "add_param_group", add_group)
     log.debug("patch: hooks before and after every optimizer's step")
     patches.on_undo(register_optimizer_step_pre_hook(before_step).remove)
@@ -57,6 +53,16 @@ def count_steps(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
     """For a job of one process, which only needs to hear of each step."""
     log.debug("patch: a hook after every optimizer's step")
     patches.on_undo(register_optimizer_step_post_hook(lambda optimizer, *_: stepped(optimizer)).remove)
+
+
+def on_build(patches: Patches, built: Callable[[Optimizer], None]) -> None:
+    """Call back with each optimizer that is built."""
+
+    def build(original: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        built(optimizer)
+
+    patches.wrap(Optimizer, "__init__", build)
 
 
 def _refuse_ddp(*args: Any, **kwargs: Any) -> None:

@@ -1,18 +1,24 @@
-"""A script's own `mlflow.*` calls: on rank 0 they share the job's run, and elsewhere they leave no trace."""
+"""A script's own `mlflow.*` calls: on rank 0 they share the job's run, and elsewhere they only read."""
 
 import atexit
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
+from hvdrl.base.messages import warn
 from hvdrl.base.patches import Patches
+from hvdrl.base.state import JobState
+from hvdrl.files.scope import untouched
 from hvdrl.report.run import Destination, SpooledRun
+from hvdrl.report.shadow import Own, Shadow
+from hvdrl.report.tracking_store import create_store
+
+_ARTIFACT_WRITERS = "log_artifact log_artifacts _log_artifact_async log_model_artifact log_model_artifacts"
 
 
-def share_run(patches: Patches, run: SpooledRun) -> None:
+def share_run(patches: Patches, run: SpooledRun, state: JobState) -> None:
     """Have the job record into the run that the script opens, on the server that the script chose."""
 
     def destination() -> Destination:
@@ -26,22 +32,59 @@ def share_run(patches: Patches, run: SpooledRun) -> None:
         return found._replace(run_id=active.info.run_id) if active else found
 
     def start_run(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outermost = sys.modules["mlflow"].active_run() is None
+        mlflow, wanted = sys.modules["mlflow"], state.options.experiment
+        outermost = mlflow.active_run() is None
+        if wanted and not mlflow.tracking.fluent._active_experiment_id:
+            mlflow.set_experiment(wanted)
         opened = original(*args, **kwargs)
+        if wanted and (name := mlflow.get_experiment(opened.info.experiment_id).name) != wanted:
+            warn(
+                f"The script opens its run in the experiment {name!r}, so experiment={wanted!r} has no effect."
+            )
         if outermost:
             run.follow()
         return opened
 
-    def get_store(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run.wait_for_store()
-        return original(*args, **kwargs)
+    def log_metric(
+        original: Callable[..., Any], client: Any, run_id: str, key: str, value: Any, *a: Any, **k: Any
+    ) -> Any:
+        result = original(client, run_id, key, value, *a, **k)
+        run.claim(run_id, key, value, (a[1] if len(a) > 1 else k.get("step")) or 0)
+        return result
+
+    def log_batch(
+        original: Callable[..., Any], client: Any, run_id: str, metrics: Any = (), *a: Any, **k: Any
+    ) -> Any:
+        result = original(client, run_id, metrics, *a, **k)
+        for metric in metrics:
+            run.claim(run_id, metric.key, metric.value, metric.step)
+        return result
 
     def install(mlflow: ModuleType) -> None:
+        service = mlflow.tracking._tracking_service
         run.destination = destination
         patches.wrap_everywhere(mlflow.tracking.fluent, "start_run", start_run)
-        patches.wrap_everywhere(mlflow.tracking._tracking_service.utils, "_get_store", get_store)
+        patches.wrap_everywhere(service.utils, "_get_store", _whole_store)
+        patches.wrap(service.client.TrackingServiceClient, "log_metric", log_metric)
+        patches.wrap(service.client.TrackingServiceClient, "log_batch", log_batch)
 
     patches.when_imported("mlflow", install)
+
+
+def is_autologging() -> bool:
+    """Whether MLflow itself now records what goes to TensorBoard."""
+    mlflow = sys.modules.get("mlflow")
+    if mlflow is None or "mlflow.pytorch" not in sys.modules or mlflow.active_run() is None:
+        return False
+    return not mlflow.utils.autologging_utils.autologging_is_disabled("pytorch")
+
+
+def _whole_store(
+    original: Callable[..., Any], store_uri: str | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    with untouched():
+        create_store(store_uri or sys.modules["mlflow"].get_tracking_uri())
+        return original(store_uri, *args, **kwargs)
 
 
 def keep_status_at_exit(status: str) -> None:
@@ -56,44 +99,47 @@ def keep_status_at_exit(status: str) -> None:
         atexit.register(end)
 
 
-def use_scratch_store(patches: Patches) -> None:
-    """A real, throwaway store, so that whatever the script does with the results still works."""
-    folders: list[str] = []
+def shadow_stores(patches: Patches) -> None:
+    """On a rank above 0."""
+    own = Own()
 
-    def scratch() -> str:
-        if not folders:
-            folders.append(tempfile.mkdtemp(prefix="hvdrl-mlflow-"))
-        return folders[0]
+    def tracking_store(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Shadow:
+        def scratch() -> Any:
+            return original(f"sqlite:///{own.folder}/mlflow.db", f"{own.folder}/artifacts")
 
-    def tracking_store(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(f"sqlite:///{scratch()}/mlflow.db", f"{scratch()}/artifacts")
+        return Shadow(_whole_store(original, *args, **kwargs), scratch, own)
 
-    def registry_store(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(f"sqlite:///{scratch()}/mlflow.db")
+    def registry_store(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Shadow:
+        return Shadow(
+            _whole_store(original, *args, **kwargs),
+            lambda: original(f"sqlite:///{own.folder}/mlflow.db"),
+            own,
+        )
 
-    def start_run(
-        original: Callable[..., Any], run_id: Any = None, experiment_id: Any = None, *a: Any, **k: Any
-    ) -> Any:
-        k.pop("parent_run_id", None)  # The real store's ids mean nothing in this one.
-        return original(None, None, *a, **k)
+    def only_own(original: Callable[..., Any], client: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if own.is_named_in(*args[:1], kwargs.get("run_id"), kwargs.get("model_id")):
+            return original(client, *args, **kwargs)
+        return None
 
     def install(mlflow: ModuleType) -> None:
-        fluent = mlflow.tracking.fluent
-        opened_before = mlflow.active_run()
-
-        def discard() -> None:
-            stack = fluent._active_run_stack.get()
-            stack[:] = [run for run in stack if run is opened_before]
-            for folder in folders:
-                shutil.rmtree(folder, ignore_errors=True)
-
-        if opened_before is None:  # Otherwise the script manages its ranks' runs itself.
-            patches.wrap_everywhere(mlflow.tracking._tracking_service.utils, "_get_store", tracking_store)
+        service = mlflow.tracking._tracking_service
+        if mlflow.active_run() is None:  # Otherwise the script manages its ranks' runs itself.
+            patches.wrap_everywhere(service.utils, "_get_store", tracking_store)
             patches.wrap_everywhere(mlflow.tracking._model_registry.utils, "_get_store", registry_store)
-            patches.wrap_everywhere(fluent, "start_run", start_run)
-            patches.replace(fluent, "_active_experiment_id", None)
-            patches.replace(fluent, "_get_experiment_id_from_env", lambda: None)
-            patches.replace(fluent, "MLFLOW_RUN_ID", type(fluent.MLFLOW_RUN_ID)("_HVDRL_NO_RUN", str, None))
-            patches.on_undo(discard)
+            for name in filter(
+                partial(hasattr, service.client.TrackingServiceClient), _ARTIFACT_WRITERS.split()
+            ):
+                patches.wrap(service.client.TrackingServiceClient, name, only_own)
+            patches.on_undo(partial(_forget, mlflow.tracking.fluent, own))
 
     patches.when_imported("mlflow", install)
+
+
+def _forget(fluent: Any, own: Own) -> None:
+    """MLflow's exit handler would end these runs in the real store."""
+    fluent._active_run_stack.get().clear()
+    if fluent._active_experiment_id in own.experiments:
+        found = fluent.get_experiment_by_name(own.experiments[fluent._active_experiment_id])
+        fluent._active_experiment_id = found.experiment_id if found else None
+        fluent.MLFLOW_EXPERIMENT_ID.set(found.experiment_id) if found else fluent.MLFLOW_EXPERIMENT_ID.unset()
+    own.close()

@@ -120,7 +120,7 @@ def _is_pythons(frame: FrameType) -> bool:
 
 
 def record(patches: Patches, provenance: Provenance) -> None:
-    """Note the seeds that cannot be read back from their libraries."""
+    """Note each seeding, and the seeds that cannot be read back from their libraries."""
 
     def seed(name: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -128,3 +128,5 @@ def record(patches: Patches, provenance: Provenance) -> None:
 
     for name, module in [("python", random), ("numpy", np.random)]:
         patches.wrap_everywhere(module, "seed", partial(seed, name))
+    # `torch.manual_seed` calls this one, on which torch's compiler puts no wrapper.
+    patches.wrap_everywhere(torch.cuda.random, "manual_seed_all", partial(seed, "torch"))

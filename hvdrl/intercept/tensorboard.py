@@ -5,13 +5,18 @@ from types import ModuleType
 from typing import Any
 
 from hvdrl.base.patches import Patches
+from hvdrl.intercept import script_mlflow
 from hvdrl.report.run import Run
 
 _MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
 def forward_scalars(patches: Patches, run: Run) -> None:
-    """Record each scalar in the run as well."""
+    """Record each scalar in the run as well, unless MLflow's autologging does."""
+
+    def forward(values: dict[str, Any], step: Any) -> None:
+        if not script_mlflow.is_autologging():
+            run.metrics(values, step, forwarded=True)
 
     def add_scalar(
         original: Callable[..., None],
@@ -23,7 +28,7 @@ def forward_scalars(patches: Patches, run: Run) -> None:
         **k: Any,
     ) -> None:
         original(writer, tag, scalar_value, global_step, *a, **k)
-        run.metrics({tag: scalar_value}, global_step)
+        forward({tag: scalar_value}, global_step)
 
     def add_scalars(
         original: Callable[..., None],
@@ -35,7 +40,7 @@ def forward_scalars(patches: Patches, run: Run) -> None:
         **k: Any,
     ) -> None:
         original(writer, main_tag, tag_scalar_dict, global_step, *a, **k)
-        run.metrics({main_tag: tag_scalar_dict}, global_step)
+        forward({main_tag: tag_scalar_dict}, global_step)
 
     def install(module: ModuleType) -> None:
         patches.wrap(module.SummaryWriter, "add_scalar", add_scalar)

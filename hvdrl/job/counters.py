@@ -9,15 +9,16 @@ from hvdrl.sync.engine import Engine
 
 def stored(state: JobState, reports: Reports, engine: Engine | None) -> dict[str, Attributes]:
     """Each entry maps a key in the checkpoint to the attribute that holds its value."""
+    training = reports.run.training
     counters = {
         "job": Attributes(state, {"steps": "steps"}),
-        "episodes": Attributes(
-            reports.episodes, {"total_steps": "total_steps", "total_episodes": "total_episodes"}
-        ),
-        "speed": Attributes(reports.speed, {"samples_seen": "samples_seen"}),
+        "turns": Attributes(state, {"turns": "turns"}),
+        "episodes": Attributes(training, {"total_steps": "total_steps", "total_episodes": "total_episodes"}),
+        "speed": Attributes(training, {"samples_seen": "samples_seen"}),
     }
     if engine:
         counters["engine"] = Attributes(engine, {"built_at": "newest_optimizer_step"})
     if isinstance(reports.run, SpooledRun):
-        counters["run"] = Attributes(reports.run, {"next_steps": "next_steps"})
+        counters["run"] = Attributes(training, {"next_steps": "next_steps"})
+        counters["axis"] = Attributes(training, {"logged_step": "logged_step", "by_turns": "by_turns"})
     return counters

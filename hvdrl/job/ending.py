@@ -17,6 +17,7 @@ def fail(world: World | None, run: Run, error: BaseException) -> None:
         return
     if isinstance(error, Preempted):  # Python prints any other.
         printing.show(error, 0)
+    exits.mask_at_exit(error)
     record(None, run, Failure.of(error))
 
 

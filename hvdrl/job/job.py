@@ -27,11 +27,13 @@ from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
 from hvdrl.job.registry import Registry
 from hvdrl.job.trainings import Trainings
 from hvdrl.options import Options
+from hvdrl.report.best import Best
 from hvdrl.report.reports import Reports
+from hvdrl.report.run import SpooledRun
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
 from hvdrl.sync.engine import Engine
-from hvdrl.sync.walk import Roots, visit, walk
+from hvdrl.sync.walk import Roots, stack_roots, visit, walk
 
 
 class Job:
@@ -49,6 +51,9 @@ class Job:
         self.state = JobState(options, self.group.size)
         self.reports = Reports(self.world, self.group, self.state, automatic)
         self.run = self.reports.run
+        self._best = Best(self.state, self.run, self._modules, self.suspended)
+        if isinstance(self.run, SpooledRun):
+            self.run.on_metric = self._best.watch
         self.budget = Budget(self.state, self.reports.batch)
         self.ranks: Ranks | None = None
         self.engine: Engine | None = None
@@ -56,7 +61,14 @@ class Job:
         self.seeds: Seeds | None = None
         self.files: Files | None = None
         self.loaders: Loaders | None = None
-        hooks = Hooks(self.start_training, self.check, self._counters, self._restored, self.reports.summary)
+        hooks = Hooks(
+            self.start_training,
+            self.check,
+            self._counters,
+            self._restored,
+            self._resumed,
+            self.reports.summary,
+        )
         self.checkpoints = Checkpoints(self.group, self.state, self.run, hooks)
         self.patches = Patches()
         self._distributing = layer_of(self.patches)  # Those that pause while a rank works alone.
@@ -67,13 +79,14 @@ class Job:
     def open(self, outside: Stack = ()) -> None:
         """A collective. Patch what the job needs to hear of. `outside` is the code that the job is a part of."""
         self._follow_debug_option()
-        install.reporting(self.patches, self.reports, self.group.rank, self.automatic)
+        self._best.require_honoured()
+        install.reporting(self.patches, self.reports, self.state, self.group.rank, self.automatic)
         if self.world:
             self._join_ranks(self.world, outside)
         else:
             install.one_process(self.patches, self._count_lone_step)
         if self.automatic:
-            self.checkpoints.open()
+            self.checkpoints.open(self._watch_logs)
             self._registry.watch(self.state.options.disable_adapters)
 
     def close(self, error: BaseException | None, expected_work: bool = True) -> None:
@@ -98,6 +111,7 @@ class Job:
         changed = {name: value for name, value in values.items() if getattr(state.options, name) != value}
         fixed = {
             "tracking": self.run.opened or not state.options.tracking,
+            **dict.fromkeys(["run_name", "experiment", "tags"], self.run.opened),
             "compression": state.training,
             **dict.fromkeys(["disable_adapters", "file_overlay"], True),
             **dict.fromkeys(["checkpoint_dir", "resume"], bool(state.options.checkpoint_dir)),
@@ -109,13 +123,14 @@ class Job:
                     f"is under way. Set it on the outermost distribute(), or as HVDRL_{name.upper()}."
                 )
         state.options = dataclasses.replace(state.options, **changed)
+        self._best.require_honoured()
         if "tracking" in changed:
             self.run.cancel()
         if "debug" in changed:
             self._follow_debug_option()
         if self.engine and changed:
             world.connect(state.options)
-        self.checkpoints.open()
+        self.checkpoints.open(self._watch_logs)
 
     def expect_halves(self) -> None:
         """For an optimizer that sends 16-bit floats, which MPI cannot add."""
@@ -138,6 +153,7 @@ class Job:
     @contextmanager
     def inner_call(self) -> Iterator[None]:
         """Around a decorated function inside this job. What it trains ends with it, as in a job of its own."""
+        self.run.sequence.hint()
         trainings = self.trainings
         before = trainings and (self.state.steps, trainings.count)
         yield
@@ -212,6 +228,10 @@ class Job:
             self.files.abandon()
         ending.record(self.world, self.run, failure)
 
+    def _modules(self) -> dict[str, Any]:
+        found = self.find(stack_roots())
+        return {path: thing for path, thing in found.items() if isinstance(thing, torch.nn.Module)}
+
     def _counters(self) -> Mapping[str, Any]:
         return counters.stored(self.state, self.reports, self.engine)
 
@@ -220,9 +240,15 @@ class Job:
             self.engine.replicas.statistics.track(found := self.find(things.items()) | dict(things))
             self.engine.replicas.statistics.rebase(found)
 
+    def _resumed(self, step: int) -> None:
+        self.run.tag("hvdrl.resumed_at_step", step)
+
+    def _watch_logs(self) -> None:
+        install.wiped_files(self.patches, self.checkpoints.own.wiped)
+
     def _count_lone_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling():
-            self.state.steps += 1
+            self.state.count_step(optimizer)
             if not self._stepped:
                 self._stepped = True
                 self.checkpoints.require_honoured()
@@ -268,6 +294,7 @@ class Job:
             )
         if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:
             warn("timesteps='split' has had no effect: it divides online training, and this job had none.")
+        self._best.warn_if_unused()
         if self.files:
             self.files.finish()
         if self.ranks:

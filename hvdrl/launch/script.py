@@ -1,5 +1,6 @@
 """Runs a script or a module as `python` would, inside a job."""
 
+import atexit
 import base64
 import builtins
 import json
@@ -11,7 +12,11 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.errors import Failure, Preempted, RankFailedError
+from hvdrl.host import endings
+from hvdrl.host.endings import Note
+from hvdrl.host.placement import placement
 
 
 class Script(NamedTuple):
@@ -32,31 +37,67 @@ class Script(NamedTuple):
         return cls(*json.loads(base64.b32decode(word)))
 
 
-def run(script: Script) -> None:
+def run(script: Script, rank: int) -> None:
     """Run the script in this process."""
+    from hvdrl.intercept import exits
     from hvdrl.job import open_jobs
 
     sys.argv = [script.target, *script.arguments]
     sys.orig_argv = [sys.executable, *["-m"] * script.is_module, *sys.argv]
     try:
-        with open_jobs.running(script.options):
+        with open_jobs.running(script.options) as job:
+            exits.on_sudden_exit(job.patches, lambda code, site: Note("left", rank, code, site).send())
+            Note("started", rank).send()
             namespace = _execute(script)  # Kept, so that the job's last check sees the script's models.
         del namespace
     except RankFailedError as error:
         sys.exit(Failure.of(error).exit_code)  # Whichever rank exits first, the code is the script's.
 
 
+def run_here(script: Script) -> None:
+    """For `hvdrl run` with no launcher of its own. The last line comes after Python's own account of an error."""
+    rank, notes = placement().rank, list[Note]()
+    ended: list[BaseException] = []
+
+    def say() -> None:
+        if ended:
+            print(f"hvdrl: {endings.last_line(notes, 1, None)}", file=sys.stderr)
+
+    if placement().size == 1:
+        endings.listen(notes.append)
+        atexit.register(say)
+    try:
+        run(script, rank)
+    except (Exception, KeyboardInterrupt, Preempted) as error:
+        ended.append(error)
+        if isinstance(error, KeyboardInterrupt):
+            notes.append(Note("stopped", rank))
+            sys.exit(Failure.of(error).exit_code)
+        notes.append(Note("failed", rank, 1, without_credentials(Failure.of(error).summary)))
+        raise
+
+
 def main() -> None:
     """A rank's entry point under `hvdrl run -np N`."""
+    endings.send_to_launcher()
+    try:
+        _run_as_rank(Script.decode(sys.argv[1]))
+    except KeyboardInterrupt as error:  # This rank may still be importing torch.
+        sys.exit(Failure.of(error).exit_code)
+    except Exception as error:  # The job notes its own errors. This one may be from before it opened.
+        Note("failed", placement().rank, 1, without_credentials(Failure.of(error).summary)).send()
+        raise
+
+
+def _run_as_rank(script: Script) -> None:
     from hvdrl.comm import elastic
 
-    script = Script.decode(sys.argv[1])
     if os.path.isdir(script.folder):
         os.chdir(script.folder)  # Gloo's launcher loses a folder with a space in its name.
     if elastic.is_launch():
         elastic.join()
     try:
-        run(script)
+        run(script, placement().rank)
     except Preempted as stop:
         if stop.number:
             raise

@@ -11,11 +11,12 @@ from contextlib import suppress
 import psutil
 
 from hvdrl.files import leftovers
-from hvdrl.host import exits
+from hvdrl.host import endings, exits
 from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
+from hvdrl.launch.console import Console
 from hvdrl.launch.script import Script
-from hvdrl.report.run import WRITER
+from hvdrl.report.sender import WRITER
 
 _WRITER_SECONDS = 12
 _LAUNCHER_SECONDS = 8  # For the launcher to end once it should. After a cut link mpirun never does.
@@ -24,18 +25,23 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 def supervise(script: Script, launcher_arguments: list[str], grace: float, max_restarts: int) -> int:
     """Returns the job's exit code."""
-    require_horovod()
     rank_command = [*python_command("hvdrl.launch.script"), script.encode()]
     adopt_orphans()
     received: list[int] = []
     for number in (*_SIGNALS, exits.ABORTED):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda number, frame: received.append(number))
+    require_horovod()
     for restart in range(max_restarts + 1):
-        code = _Launch(launcher_arguments, rank_command, grace).wait(received)
+        launch = _Launch(launcher_arguments, rank_command, grace)
+        code = launch.wait(received)
         _end_descendants()
+        launch.console.close()
         leftovers.rescue_all(exits.identify(psutil.Process()))
         received[:] = [number for number in received if number != exits.ABORTED]
+        if code:
+            line = endings.last_line(launch.console.notes, code, next(iter(received), None))
+            print("\n" * (not launch.console.at_line_start) + f"hvdrl: {line}", file=sys.stderr)
         if received or code == 0:
             break
         if restart < max_restarts:
@@ -53,8 +59,11 @@ class _Launch:
         self._launcher = subprocess.Popen(
             [*python_command("hvdrl.intercept.horovodrun"), *launcher_arguments, *rank_command],
             env=width | dict(os.environ) | hashing | {exits.SUPERVISOR: exits.identify(psutil.Process())},
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
+        assert self._launcher.stderr is not None
+        self.console = Console(self._launcher.stderr)
 
     def wait(self, received: list[int]) -> int:
         """The first signal goes to the ranks. The second, or the end of the grace, goes to the launcher."""
@@ -64,6 +73,9 @@ class _Launch:
                 number, handled = received[handled], handled + 1
                 if number == exits.ABORTED:
                     deadline = min(deadline, time.monotonic() + _LAUNCHER_SECONDS)
+                elif not any(note.kind == "started" for note in self.console.notes):
+                    # There is nothing to save, and all that the ranks and the launcher could say is noise.
+                    self.console.muted, deadline = True, min(deadline, time.monotonic())
                 else:
                     delivered = not asked and self._ask_ranks(
                         signal.SIGTERM if number == signal.SIGHUP else number

@@ -23,7 +23,6 @@ class Episodes:
         self._group = group
         self._run = run
         self._finished: list[tuple[float, float]] = []
-        self.total_steps = self.total_episodes = 0
         self._clock: float | None = None
 
     def add(self, episode_return: float, length: float) -> None:
@@ -37,13 +36,14 @@ class Episodes:
         new = _Tally(*map(sum, zip(*self._group.gather("pool the episodes", own).values(), strict=True)))
         if not (new.steps or new.episodes):
             return
-        self.total_steps += new.steps
-        self.total_episodes += new.episodes
-        figures: dict[str, float] = {"env_steps": self.total_steps, "episodes": self.total_episodes}
+        training = self._run.training
+        training.total_steps += new.steps
+        training.total_episodes += new.episodes
+        figures: dict[str, float] = {"env_steps": training.total_steps, "episodes": training.total_episodes}
         if new.episodes:
             figures["episode_return"] = new.returns / new.episodes
             figures["episode_length"] = new.lengths / new.episodes
         before, self._clock = self._clock, perf_counter()
         if before is not None:
             figures["env_steps_per_second"] = new.steps / (self._clock - before)
-        self._run.metrics({"hvdrl": figures}, self.total_steps)
+        self._run.own_metrics({"hvdrl": figures})

@@ -1,16 +1,47 @@
 """Prints a rank's failure, once."""
 
+import os
+import re
 import sys
 import traceback
 
-from hvdrl.errors import Preempted
-from hvdrl.report.credentials import without_credentials
+from hvdrl.base.credentials import without_credentials
+from hvdrl.base.frames import is_installed
+from hvdrl.errors import Failure, Preempted
+from hvdrl.host import endings
+from hvdrl.host.endings import Note
+
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Horovod has been shut down|Broken pipe")
 
 
 def show(error: BaseException, rank: int) -> None:
-    """Print the traceback with its rank, or rank 0's one line for a job that was told to stop."""
+    """Print the traceback with its rank, or one line where the rank is not at fault. `hvdrl run` gets a note."""
     if isinstance(error, Preempted):
-        print(f"\nhvdrl: {error}\n" * (rank == 0), end="", file=sys.__stderr__, flush=True)
-        return
-    text = without_credentials("".join(traceback.format_exception(error)))
-    print(f"hvdrl: rank {rank} failed.\n{text}", end="", file=sys.__stderr__, flush=True)
+        note = Note("stopped", rank, error.number, str(error))
+        in_last_line = error.number and endings.has_listener()
+        text = f"\nhvdrl: {error}\n" * (rank == 0 and not in_last_line)
+    elif isinstance(error, KeyboardInterrupt):
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if _is_the_scripts(frame.filename)
+        ]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        note, text = Note("stopped", rank), f"\nhvdrl: rank {rank} was interrupted{place}.\n"
+    elif is_lost_peer(error):
+        note, text = Note("lost", rank), f"hvdrl: rank {rank} has lost its connection to another rank.\n"
+    else:
+        note = Note("failed", rank, 1, without_credentials(Failure.of(error).summary))
+        text = (
+            f"hvdrl: rank {rank} failed.\n{without_credentials(''.join(traceback.format_exception(error)))}"
+        )
+    print(text, end="", file=sys.__stderr__, flush=True)
+    if note.code or not isinstance(error, Preempted):
+        note.send()
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Under Gloo, the ranks that are left when one dies get an error of their own."""
+    return type(error).__name__ == "HorovodInternalError" and bool(_LOST_PEER.search(str(error)))
+
+
+def _is_the_scripts(file: str) -> bool:
+    return not is_installed(file) and not file.startswith(("<", os.path.dirname(os.path.dirname(__file__))))

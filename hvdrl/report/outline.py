@@ -1,13 +1,12 @@
 """The shape of a launch, in words for the start summary and as params for the run."""
 
-import dataclasses
-import shlex
 import sys
 from collections import Counter
 from typing import Any
 
 import torch
 
+from hvdrl.base.credentials import shown_command
 from hvdrl.comm.world import World
 from hvdrl.host import devices
 from hvdrl.options import Options
@@ -31,10 +30,10 @@ def lines(world: World | None, optimizers: list[torch.optim.Optimizer]) -> dict[
 
 def params(world: World | None, options: Options) -> dict[str, Any]:
     """The options and the launch, under the name `hvdrl`."""
-    shape: dict[str, Any] = {"size": len(world.hardware) if world else 1, "command": shlex.join(sys.argv)}
+    shape: dict[str, Any] = {"size": len(world.hardware) if world else 1, "command": shown_command(sys.argv)}
     if world:
         shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.route.name}
-    return {"hvdrl": dataclasses.asdict(options) | shape}
+    return {"hvdrl": {name: value for name, value in vars(options).items() if name != "tags"} | shape}
 
 
 def _hosts(world: World) -> int:

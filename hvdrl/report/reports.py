@@ -18,20 +18,34 @@ class Reports:
 
     def __init__(self, world: World | None, group: Group, state: JobState, automatic: bool) -> None:
         """The options may change until the first step, so they are read when the run opens."""
-        self._world = world
+        self._world, self._state = world, state
         records = state.options.tracking and group.rank == 0
-        self.run = SpooledRun(lambda: outline.params(world, state.options)) if records else Run()
+        self.run = SpooledRun(state, lambda: outline.params(world, state.options)) if records else Run(state)
         self.provenance = Provenance(self.run, enabled=records and automatic)
         self.episodes = Episodes(group, self.run)
         self.speed = Speed(group, self.run)
         self.summary = Summary(speaks=group.rank == 0)
+        if isinstance(self.run, SpooledRun):
+            self.run.on_training = self.provenance.begin_another
+
+    def built(self, optimizer: Optimizer) -> None:
+        """It may be the start of another training, which its first step will show."""
+        if not self._state.on_the_side:
+            self.run.sequence.built(optimizer)
+            self.provenance.note_optimizer(optimizer)
+            self._state.on_next_step = self._stepped
 
     def batch(self, own: int, whole: int, remark: str) -> None:
         self.summary.note("batch", f"{own} per rank, {whole} per step{remark}")
-        self.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": whole})
+        self.run.params({"hvdrl.batch_per_rank": own, "hvdrl.effective_batch": whole}, again=True)
 
     def start(self, optimizers: list[Optimizer], samples: int) -> None:
         """At the first step."""
+        self.run.look_for_new_training()
         self.provenance.record()
         self.speed.start(samples)
         self.summary.show(outline.lines(self._world, optimizers), {"MLflow": self.run.describe()})
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        self.run.look_for_new_training()
+        self.provenance.record_optimizers()

@@ -1,28 +1,26 @@
 """The job's MLflow run, as the training code sees it. No call waits for the tracking store."""
 
 import os
-import shlex
-import subprocess
+import posixpath
 import sys
-import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdrl.base.messages import warn
+from hvdrl.base.credentials import shown_value, without_credentials
+from hvdrl.base.messages import log, warn
+from hvdrl.base.state import JobState
 from hvdrl.report import checkout
-from hvdrl.report.credentials import shown_value, without_credentials
 from hvdrl.report.names import Keys, as_number, flatten
-from hvdrl.report.spool import Spool
+from hvdrl.report.sender import Sender
+from hvdrl.report.sequence import Sequence
+from hvdrl.report.spool import Record
 from hvdrl.report.tracking_store import DEFAULT_URI, default_uri
+from hvdrl.report.training import Model, Training
 
-WRITER = "hvdrl.report.writer"
-# Without the working directory on its path, where a user's `random.py` could shadow a library.
-_START_WRITER = f"import os, sys; del sys.path[0]; from {WRITER} import main; os._exit(main(*sys.argv[1:]))"
-_LONGEST_WAIT = 45
+_HELD_MS = 5000
 
 
 class Destination(NamedTuple):
@@ -42,6 +40,14 @@ class Destination(NamedTuple):
 class Run:
     """The run of a rank that records nothing."""
 
+    name = ""
+
+    def __init__(self, state: JobState) -> None:
+        self.training = Training()
+        """The one that records go to."""
+        self.sequence = Sequence(state)
+        self._state = state
+
     @property
     def opened(self) -> bool:
         return False
@@ -49,16 +55,37 @@ class Run:
     def cancel(self) -> None:
         """Record nothing after all. Only for a run that has not opened."""
 
-    def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
-        """Numbers become metrics, and text becomes params. Without a step, each name counts its own."""
+    def metrics(self, values: Mapping[Any, Any], step: int | None = None, forwarded: bool = False) -> None:
+        """Numbers become metrics, and text becomes params. Without a step, each name counts its own.
 
-    def params(self, values: Mapping[Any, Any]) -> None: ...
+        A metric that is `forwarded` from another logger is left out if the script sends it to MLflow itself.
+        """
 
-    def artifact(self, name: str, save: Callable[[str], object]) -> None:
-        """Call `save` with a path, and store the file under that name."""
+    def own_metrics(self, values: Mapping[Any, Any]) -> None:
+        """hvdrl's figures, on the axis of the training's other curves."""
 
-    def continue_as(self, key: str, folder: Path) -> None:
-        """Be one run with the job's other launches, which have this key and keep their records in that folder."""
+    def params(self, values: Mapping[Any, Any], again: bool = False) -> None:
+        """A name keeps its first value. That is said, unless the caller is known to describe a training `again`."""
+
+    def prepare(self) -> None:
+        """Have the current training begin to record."""
+
+    def tag(self, key: str, value: object) -> None: ...
+
+    def artifact(self, name: str, save: Callable[[str], object], best: Record | None = None) -> None:
+        """Call `save` with a path, and store the file or folder under that name."""
+
+    def follow_model(self, model: Model) -> None:
+        """Records from now on are of this model's training."""
+
+    def look_for_new_training(self) -> None:
+        """As an optimizer takes its first step, or a resumable loop begins."""
+
+    def keep_records_in(self, folder: Path) -> None:
+        """Where a later launch finds what this one could not send."""
+
+    def continue_as(self, key: str, loop: int, name: str | None) -> None:
+        """Be one run with the launches that had this loop of this job. Its name is None if they have not noted it."""
 
     def describe(self) -> str:
         return "off"
@@ -70,33 +97,36 @@ class Run:
 class SpooledRun(Run):
     """It opens at the first record, by when the script has chosen its tracking server and experiment."""
 
-    def __init__(self, params: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, state: JobState, params: Callable[[], Mapping[str, Any]]) -> None:
+        super().__init__(state)
         self.destination: Callable[[], Destination] = Destination.from_environment
+        self.on_metric: Callable[[str, float, int], None] = lambda name, value, step: None
+        self.on_training: Callable[[], None] = lambda: None
+        """Called as a training after the job's first begins to record."""
         self.name = f"{Path(sys.argv[0] or 'python').stem}-{time.strftime('%Y%m%d-%H%M%S')}"
         self._job_params = params
         self._folder = os.getcwd()
         self._checkout = checkout.tags(sys.argv[0])  # Now: the user may edit or commit while data loads.
         self._began = _now()
-        self._spool: Spool | None = None
-        self._writer: subprocess.Popen[bytes] | None = None
+        self._sender: Sender | None = None
         self._target: Destination | None = None
-        self._metric_keys, self._param_keys = Keys(), Keys()
-        self.next_steps: Counter[str] = Counter()
-        self._params: dict[str, str] = {}
+        self._family: list[Training] = []  # Those under the target.
+        self._written: Training | None = None
+        self._loops: list[Record] = []
+        self._held: dict[str, Record] = {}
         self._warned: set[str] = set()
         self._lock = threading.RLock()
-        self._ended = self._cancelled = False
-        self._key = ""
+        self._ended = self._cancelled = self._nameless = False
         self._spools: Path | None = None
 
     @property
     def opened(self) -> bool:
-        return self._spool is not None
+        return self._sender is not None
 
     def cancel(self) -> None:
         self._cancelled = self._ended = True
 
-    def metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
+    def metrics(self, values: Mapping[Any, Any], step: int | None = None, forwarded: bool = False) -> None:
         for name, value in flatten(values, "/"):
             if isinstance(value, str):
                 self.params({name: value})
@@ -105,30 +135,91 @@ class SpooledRun(Run):
                     name, f"The metric {name!r} is not one number, and is not logged. Log its mean."
                 )
             else:
-                at = self.next_steps[name] if step is None else int(step)
-                self.next_steps[name] = at + 1
-                self._append("metric", key=self._metric_keys(name), value=number, step=at, time=_now())
+                if step is not None:
+                    if int(step) + 1 < self.training.next_steps[name]:
+                        self._begin_if_new(repeats=True)
+                    self.training.logged_step = max(self.training.logged_step or 0, int(step))
+                at = self.training.next_steps[name] if step is None else int(step)
+                self._metric(name, number, at, forwarded)
+                self.on_metric(name, number, at)
 
-    def params(self, values: Mapping[Any, Any]) -> None:
-        for name, value in flatten(values, "."):
-            text = shown_value(name, str(value)).encode(errors="replace").decode()
-            if name not in self._params:
-                self._params[name] = text
-                self._append("param", key=self._param_keys(name), value=text)
-            elif self._params[name] != text:
+    def own_metrics(self, values: Mapping[Any, Any]) -> None:
+        step = self.training.step(self._state.turns)
+        for name, value in flatten(values, "/"):
+            self._metric(name, float(value), step, False)
+            self.on_metric(name, float(value), step)
+
+    def claim(self, run_id: str, key: str, value: Any, step: int) -> None:
+        """The script has sent this point to MLflow by itself."""
+        if self._target and run_id == self._target.run_id and (number := as_number(value)) is not None:
+            training = self.training
+            if len(self._family) == 1:  # Otherwise the training's run is a child of the script's.
+                training.claimed.add(key)
+                self._held.pop(key, None)
+            training.logged_step = max(training.logged_step or 0, step) or training.logged_step
+            self.on_metric(key, number, step)
+
+    def prepare(self) -> None:
+        if not self._ended:
+            self._open()
+
+    def params(self, values: Mapping[Any, Any], again: bool = False) -> None:
+        texts = {name: shown_value(name, str(value)) for name, value in flatten(values, ".")}
+        texts = {name: text.encode(errors="replace").decode() for name, text in texts.items()}
+        if any(self.training.params.get(name, text) != text for name, text in texts.items()):
+            self._begin_if_new(repeats=True)
+        if texts:
+            self.prepare()
+        training = self.training
+        for name, text in texts.items():
+            if name not in training.params:
+                training.params[name] = text
+                self._append("param", key=training.param_keys(name), value=text)
+            elif training.params[name] != text and not again:
                 self._warn_once(name, f"MLflow takes each param once, so {name!r} keeps its first value.")
 
-    def artifact(self, name: str, save: Callable[[str], object]) -> None:
-        if not self._ended:
-            folder = self._open().folder
-            path = Path(tempfile.mkdtemp(dir=folder), name)
-            save(str(path))
-            self._append("artifact", path=str(path.relative_to(folder)))
+    def tag(self, key: str, value: object) -> None:
+        self._append("tag", key=key, value=str(value))
 
-    def continue_as(self, key: str, folder: Path) -> None:
-        self._key, self._spools = key, folder
-        if self._spool:
-            self._aim(self._spool)
+    def artifact(self, name: str, save: Callable[[str], object], best: Record | None = None) -> None:
+        if self._ended:
+            return
+        spool = self._open().spool
+        path = spool.make_room() / posixpath.basename(name)
+        save(str(path))
+        if best and (earlier := self.training.best_path) and earlier.parent.exists():
+            path.replace(earlier)  # The writer may have yet to send the last one.
+            path.parent.rmdir()
+            path = earlier
+        if best:
+            self.training.best_path = path
+        self._append("artifact", name=name, path=os.path.relpath(path, spool.folder), best=best)
+
+    def follow_model(self, model: Model) -> None:
+        known = (
+            t for t in (self.training, *self._family) if t.model and t.model.reference() is model.reference()
+        )
+        if found := next(known, None):
+            self.training = found
+        elif self.training.model:
+            self.training = Training(self._state.turns)
+        else:
+            self._follow_nested_run()
+        self.training.model = model
+
+    def look_for_new_training(self) -> None:
+        if not self._begin_if_new() and self._state.steps <= 1:
+            self._follow_nested_run()
+
+    def keep_records_in(self, folder: Path) -> None:
+        self._spools = folder
+
+    def continue_as(self, key: str, loop: int, name: str | None) -> None:
+        if not self.opened or self.training.number == 0:
+            self.name, self._nameless = name or self.name, name is None
+        self._loops.append({"key": key, "number": loop, "name": self._name()})
+        if self._written is self.training:
+            self.prepare()
 
     def describe(self) -> str:
         if self._cancelled:
@@ -136,93 +227,134 @@ class SpooledRun(Run):
         self._open()
         assert self._target is not None
         uri = f"{self._folder}/mlflow.db" if self._target.uri == DEFAULT_URI else self._target.uri
-        return f"run {self._target.run_id or self.name} in {without_credentials(uri)}"
+        nameless = self._nameless and not self._state.options.run_name
+        name = self._target.run_id or ("of the earlier launch" if nameless else self._name())
+        return f"run {name} in {without_credentials(uri)}"
 
     def follow(self) -> None:
         """The script has opened a run of its own, which is the job's run from now on."""
         if self._ended:
             return
-        if self._spool is None:
+        with self._lock:
+            if self._target and self._written is self.training:
+                if self._target.run_id is None and len(self._family) == 1:
+                    self._release()
+                    self._aim(self._destination(), moves=True)
+                elif self._destination() != self._target:
+                    self._begin()
             self._open()
-        else:
-            self._aim(self._spool)
-
-    def wait_for_store(self) -> None:
-        """Two processes that create one SQLite store at once corrupt it, so the script goes second."""
-        spool, writer = self._spool, self._writer
-        if spool and writer and self._target and self._target.uri.startswith("sqlite"):
-            while writer.poll() is None and not spool.progress.exists() and not spool.problem.exists():
-                time.sleep(0.05)
 
     def end(self, status: str, reason: str = "", seconds: float | None = None) -> None:
         if self._cancelled:
             return
         with self._lock:
-            first = not self._ended
-            self._append("end", status=status, reason=without_credentials(reason), time=_now())
+            if not self._ended:
+                self._open()
+                self._release()
+                self._append("end", status=status, reason=without_credentials(reason), time=_now())
             self._ended = True
-        assert self._writer is not None and self._spool is not None
-        try:
-            failed = self._writer.wait(seconds or _LONGEST_WAIT)
-        except subprocess.TimeoutExpired:
-            if seconds is None:
-                warn(
-                    f"MLflow is slow. Process {self._writer.pid} goes on sending the run from {self._spool.folder}."
-                )
-            return
-        if failed and first:
-            resend = shlex.join([sys.executable, "-m", WRITER, str(self._spool.folder)])
-            warn(
-                f"The MLflow run is incomplete ({self._problem()}). To send the rest, run in {self._folder}: {resend}"
-            )
+        assert self._sender is not None
+        self._sender.wait(seconds)
 
-    def _append(self, kind: str, **fields: Any) -> None:
+    def _name(self) -> str:
+        return self._state.options.run_name or self.name
+
+    def _destination(self) -> Destination:
+        found, experiment = self.destination(), self._state.options.experiment
+        return found._replace(experiment_id=None, experiment_name=experiment) if experiment else found
+
+    def _begin(self) -> None:
+        self.training = Training(self._state.turns)
+        self.sequence.restart()
+
+    def _begin_if_new(self, repeats: bool = False) -> bool:
+        if self.training.model or not self.sequence.starts_another(repeats):
+            return False
+        if self.training.first_turn < self._state.turns - 1:  # Or else a run of the script's has begun it.
+            log.debug("runs: a new model is taken to start another training")
+            self._begin()
+            self.prepare()
+        return True
+
+    def _follow_nested_run(self) -> None:
+        if (
+            self._target
+            and self._target.run_id
+            and self._destination().run_id not in (None, self._target.run_id)
+        ):
+            self._begin()
+
+    def _metric(self, name: str, value: float, step: int, forwarded: bool) -> None:
         if self._ended:
             return
-        spool = self._open()
-        try:
-            spool.append(kind, **fields)
-        except OSError as error:
-            self._warn_once("disk", f"Records for MLflow are being lost: {spool.folder}: {error.strerror}.")
-        if kind != "end" and "" not in self._warned and spool.problem.exists():
-            self._warn_once(
-                "", f"MLflow cannot be written to ({self._problem()}). Records wait in {spool.folder}."
-            )
+        self._open()
+        assert self._target is not None
+        training, is_first = self.training, name not in self.training.next_steps
+        training.next_steps[name] = step + 1
+        record: Record = {"key": training.metric_keys(name), "value": value, "step": step, "time": _now()}
+        if forwarded and record["key"] in training.claimed:
+            return
+        if record["key"] in self._held or any(
+            _now() - held["time"] > _HELD_MS for held in self._held.values()
+        ):
+            self._release()
+        if forwarded and is_first and self._target.run_id:  # The script's next line may send it too.
+            self._held[record["key"]] = record
+        else:
+            self._append("metric", **record)
 
-    def _open(self) -> Spool:
+    def _release(self) -> None:
+        held, self._held = self._held, {}
+        for record in held.values():
+            assert self._sender is not None
+            self._sender.append("metric", **record)
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        if not self._ended:
+            self._open().append(kind, **fields)
+
+    def _open(self) -> Sender:
+        """Tell the writer whatever it needs to know before the current training's next record."""
         with self._lock:
-            if self._spool is None:
-                self._spool = Spool.create(self._spools)
-                self._aim(self._spool)
-                self.params(self._job_params())
-                self._append("packages")
-                with (self._spool.folder / "writer.log").open("wb") as log:
-                    self._writer = subprocess.Popen(
-                        [sys.executable, "-c", _START_WRITER, str(self._spool.folder), str(os.getpid())],
-                        cwd=self._folder,
-                        env={**os.environ, "OMP_NUM_THREADS": "1"},
-                        stdin=subprocess.PIPE,
-                        stdout=log,
-                        stderr=log,
-                        start_new_session=True,
+            sender = self._sender = self._sender or Sender(self._spools, self._folder, self._warn_once)
+            training, before, is_new = self.training, self._written, self.training.number is None
+            if before is not training:
+                self._written = training
+                self._release()
+                if is_new and (target := self._destination()) != self._target:
+                    self._family.clear()
+                    self._aim(target, moves=False)
+                if is_new:
+                    training.number = len(self._family)
+                    self._family.append(training)
+                if len(self._family) > 1:
+                    first = self._family[0].name
+                    sender.append(
+                        "training", number=training.number, name=training.name, first=first, time=_now()
                     )
-            return self._spool
+            while self._loops:
+                sender.append("loop", **self._loops.pop(0))
+            if is_new:
+                self.params(self._job_params())
+                sender.append("packages")
+                if before:
+                    self.on_training()
+            return sender
 
-    def _aim(self, spool: Spool) -> None:
-        self._target = self.destination()
-        tags = {"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL", **self._checkout}
-        spool.append(
-            "open", **self._target._asdict(), name=self.name, tags=tags, key=self._key, time=self._began
+    def _aim(self, target: Destination, moves: bool) -> None:
+        assert self._sender is not None
+        options, keys = self._state.options, Keys()
+        own = {keys(name): shown_value(name, value) for name, value in (options.tags or {}).items()}
+        self._sender.append(
+            "open",
+            **target._asdict(),
+            name=self._name(),
+            tags={"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL", **self._checkout},
+            own_tags=own | ({"mlflow.runName": options.run_name} if options.run_name else {}),
+            moves=moves,
+            time=_now() if self._target else self._began,
         )
-
-    def _problem(self) -> str:
-        assert self._spool is not None
-        path = self._spool.problem
-        return (
-            path.read_text(encoding="utf-8")[:400]
-            if path.exists()
-            else f"see {self._spool.folder}/writer.log"
-        )
+        self._target = target
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

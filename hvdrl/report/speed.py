@@ -27,7 +27,6 @@ class Speed:
         self._group = group
         self._run = run
         self._last = self._totals(0)
-        self.samples_seen = 0
         self._step = 0
 
     def start(self, samples: int) -> None:
@@ -44,7 +43,8 @@ class Speed:
         reports = self._group.gather("report the speed", (own, _load(own)))
         ranks = {rank: totals for rank, (totals, _) in reports.items()}
         new = sum(totals.samples for totals in ranks.values())
-        self.samples_seen += new
+        training = self._run.training
+        training.samples_seen += new
         seconds = sum(totals.clock for totals in ranks.values())
         figures: dict[str, float] = {
             "communication_share": sum(totals.communicating for totals in ranks.values()) / seconds,
@@ -53,9 +53,9 @@ class Speed:
             "slowest_rank": min(ranks, key=lambda rank: ranks[rank].waiting),
         }
         if new:
-            figures |= {"samples_seen": self.samples_seen, "samples_per_second": new / own.clock}
+            figures |= {"samples_seen": training.samples_seen, "samples_per_second": new / own.clock}
         loads = {f"rank{rank}": load for rank, (_, load) in reports.items()}
-        self._run.metrics({"hvdrl": figures, "system": loads}, step)
+        self._run.own_metrics({"hvdrl": figures, "system": loads})
 
     def _totals(self, samples: int) -> Totals:
         group = self._group

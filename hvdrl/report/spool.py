@@ -3,11 +3,12 @@
 import fcntl
 import json
 import os
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,21 @@ Record = dict[str, Any]
 _LAUNCH = "launch-"
 
 
-@dataclass(frozen=True)
 class Spool:
-    """The folder in which the job leaves its records for the writer."""
+    """Both sides keep its records open, so they get through even if the folder is removed."""
 
-    folder: Path
+    ARTIFACTS_KEPT = 2
+    """The writer's exit code when all has been sent but some artifacts."""
+
+    def __init__(self, folder: Path, descriptor: int | None = None) -> None:
+        self.folder = folder
+        self._file = open(descriptor or self.records, "a+b", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close).atexit = False  # A job may end in an exit handler.
 
     @classmethod
     def create(cls, parent: Path | None) -> "Spool":
         """In a folder that the job's launches share, or else in a temporary one."""
-        if parent is None:
+        if parent is None or not parent.parent.exists():
             return cls(Path(tempfile.mkdtemp(prefix="hvdrl-run-")))
         parent.mkdir(exist_ok=True)
         return cls(Path(tempfile.mkdtemp(prefix=f"{_LAUNCH}{time.time_ns()}-", dir=parent)))
@@ -45,7 +51,7 @@ class Spool:
 
     @property
     def progress(self) -> Path:
-        """Which run the writer is on, and how far it has read. It exists once the store is open."""
+        """Which run the writer is on, and how far it has read."""
         return self.folder / "progress.json"
 
     @property
@@ -53,23 +59,39 @@ class Spool:
         """Why the latest attempt to write failed."""
         return self.folder / "problem.txt"
 
+    @property
+    def artifact_problem(self) -> Path:
+        return self.folder / "artifact-problem.txt"
+
+    def make_room(self) -> Path:
+        """A new folder for an artifact."""
+        return Path(tempfile.mkdtemp(prefix="hvdrl-", dir=self.folder if self.folder.exists() else None))
+
     def append(self, kind: str, **fields: Any) -> None:
-        with self.records.open("ab", buffering=0) as file:
-            # The first newline ends whatever a kill or a full disk has cut short.
-            file.write(b"\n" + json.dumps({"kind": kind, **fields}).encode() + b"\n")
+        # The first newline ends whatever a kill or a full disk has cut short.
+        self._file.write(b"\n" + json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
     def read(self, offset: int) -> Iterator[tuple[Record, int]]:
         """Whole records from that byte on, each with the offset of the next."""
-        with self.records.open("rb") as file:
-            file.seek(offset)
-            for line in file:
-                if line.endswith(b"\n"):
-                    offset += len(line)
-                    try:
-                        record = json.loads(line)
-                    except ValueError:
-                        continue
-                    yield record, offset
+        rest = b""
+        while block := os.pread(self._file.fileno(), 1 << 18, offset + len(rest)):
+            *lines, rest = (rest + block).split(b"\n")
+            for line in lines:
+                offset += len(line) + 1
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                yield record, offset
+
+    def is_empty(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_size
+
+    def remove(self) -> None:
+        """Emptied first, which tells a writer that still waits for its turn."""
+        self._file.truncate(0)
+        self._file.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def write_atomically(path: Path, text: str) -> None:

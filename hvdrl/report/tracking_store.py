@@ -1,6 +1,10 @@
 """Where a folder's runs are kept."""
 
+import fcntl
 import os
+import shutil
+import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 DEFAULT_URI = "sqlite:///mlflow.db"
@@ -33,4 +37,32 @@ def open_store(uri: str) -> None:
     limit_requests()
     from mlflow import MlflowClient
 
+    create_store(uri)
     MlflowClient(uri).search_experiments(max_results=1)
+
+
+def create_store(uri: str) -> None:
+    """Make a SQLite store that is missing. It gets its name only once it is whole, since jobs may start together."""
+    path = sqlite_file(uri)
+    if path is None or path.exists() or path.name == ":memory:":
+        return
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        folder = os.open(path.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        with suppress(OSError):  # Without a lock each job makes a store, and all take the first.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        if path.exists():
+            return
+        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdrl-store-")), "mlflow.db")
+        SqlAlchemyStore(f"sqlite:///{draft}", "./mlruns").engine.dispose()
+        part = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+        stack.callback(part.unlink, missing_ok=True)
+        shutil.copyfile(draft, part)
+        try:
+            os.link(part, path)
+        except OSError:  # Another job was first, or this file system has no links.
+            if not path.exists():
+                part.rename(path)

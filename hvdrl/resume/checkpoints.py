@@ -1,28 +1,33 @@
 """A job's checkpoint options, and the loops that honour them."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hvdrl.base.frames import call_site
-from hvdrl.base.messages import warn
+from hvdrl.base.messages import log, warn
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.errors import UnsupportedError
 from hvdrl.options import Options
 from hvdrl.report.run import Run
-from hvdrl.resume.loop import Hooks, Loop, SavedLoop
+from hvdrl.resume import identity
+from hvdrl.resume.loop import Hooks, Loop, Place, SavedLoop
+from hvdrl.resume.own_state import OwnState
 from hvdrl.resume.storage import CheckpointStorage
 
 _NEED_A_FOLDER = ("checkpoint_every", "keep_last", "checkpoint_buffers", "resume")
-_loops: Counter[Path] = Counter()  # Not per job: a script may call its decorated function once per seed.
+# Not per job: a script may call its decorated function once per seed.
+_loops: defaultdict[Path, dict[int, identity.Identity]] = defaultdict(dict)
 
 
 class Checkpoints:
     """Opens the checkpoint folder, and gives each training loop its place in it."""
 
     def __init__(self, group: Group, state: JobState, run: Run, hooks: Hooks) -> None:
+        self.own = OwnState()
+        self._key = ""
         self._claimed = False  # Whether something acts on the options.
         self._group = group
         self._state = state
@@ -31,13 +36,14 @@ class Checkpoints:
         self._store: CheckpointStorage | None = None
         self._running: SavedLoop | None = None
 
-    def open(self) -> None:
-        """A collective, once `checkpoint_dir` is known. The run must learn its key before it records."""
+    def open(self, watch_logs: Callable[[], None]) -> None:
+        """A collective, once `checkpoint_dir` is known."""
         options = self._state.options
         if options.checkpoint_dir and self._store is None:
             self._store = CheckpointStorage(self._group, Path(options.checkpoint_dir).expanduser().absolute())
-            key = self._store.job_key(any_command=options.resume == "any")
-            self._run.continue_as(key, self._store.path / "mlflow")
+            self._key = self._store.open_job(any_command=options.resume == "any")
+            self._run.keep_records_in(self._store.path / "mlflow")
+            watch_logs()
 
     def close(self) -> None:
         if self._running:
@@ -58,9 +64,11 @@ class Checkpoints:
             yield Loop()
         else:
             self._claimed = True
-            _loops[self._store.path] += 1
-            number = _loops[self._store.path]
-            loop = self._running = SavedLoop(self._group, self._state, self._hooks, self._store, number)
+            place = self._find_place(self._store)
+            loop = self._running = SavedLoop(
+                self._group, self._state, self._hooks, self._store, place, self.own
+            )
+            self._join_run(self._store, place.number, resumes=loop.step > 0)
             try:
                 yield loop
             finally:
@@ -77,6 +85,28 @@ class Checkpoints:
                 f"{call_site()}: {given[0]} is set, but this training could not be resumed. Checkpoints need "
                 "d3rlpy, Stable-Baselines3, Lightning, or a loop over hvdrl.resumable()."
             )
+
+    def _find_place(self, store: CheckpointStorage) -> Place:
+        earlier, stored = _loops[store.path], store.loops()
+        own = identity.here(earlier.values())
+        place = self._group.broadcast(
+            "find the loop", Place(identity.choose(own, stored, earlier), own), True
+        )
+        earlier[place.number] = place.identity
+        log.debug("checkpoints: the loop at %s is the folder's number %d", call_site(), place.number)
+        if place.number not in stored and stored.keys() - earlier.keys():
+            self._hooks.summary.say(
+                "checkpoints", f"{store.path} has none of this loop, which starts at step 0"
+            )
+        return Place(*place)
+
+    def _join_run(self, store: CheckpointStorage, number: int, resumes: bool) -> None:
+        run, name = self._run, store.run_name(number)
+        run.sequence.hint()
+        run.look_for_new_training()
+        known = name or (None if resumes else run.name)
+        run.continue_as(self._key, number, known)
+        store.note_run_name(number, self._state.options.run_name or (known and run.name) or "")
 
     def _given(self) -> list[str]:
         names = ("checkpoint_dir", *_NEED_A_FOLDER)

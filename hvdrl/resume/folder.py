@@ -15,6 +15,8 @@ from typing import IO, NamedTuple
 
 from hvdrl.base.messages import warn
 from hvdrl.errors import CheckpointError
+from hvdrl.resume import identity
+from hvdrl.resume.identity import Identity, Stored
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -58,7 +60,19 @@ class Folder:
             self._lock.close()
 
     def has_checkpoints(self) -> bool:
-        return any(self._steps(r"\d+"))
+        return self.path.is_dir() and any(self._steps(r"\d+"))
+
+    def loops(self) -> dict[int, Stored]:
+        """What each loop's newest readable checkpoint says of it."""
+        found: dict[int, Stored] = {}
+        for _, path in sorted(self._steps(r"\d+")):
+            number = int(path.name.removeprefix("loop").partition("-")[0])
+            try:
+                data = (path / identity.FILE).read_bytes()
+                found[number] = Stored(Identity.parse(data), json.loads(data)["finished"])
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                found.setdefault(number, Stored(None, False))
+        return found
 
     def newest(self, loop: int) -> Entry | None:
         """The newest whole checkpoint. Damaged ones that are newer are set aside, with a warning."""
@@ -114,7 +128,7 @@ class Draft:
                 self._partial.rename(self.path)
                 _flush(self.path.parent)
         except OSError as error:
-            # Where locks do not reach across hosts, another host may have written this very checkpoint.
+            # Another host's copy of the folder may be a step behind, so that this one has the checkpoint already.
             self.error = None if error.errno == errno.ENOTEMPTY else error
         shutil.rmtree(self._partial, ignore_errors=True)
 

@@ -12,11 +12,13 @@ from hvdrl.comm.group import Group
 from hvdrl.data import streams
 from hvdrl.errors import CheckpointError, Preempted
 from hvdrl.report.summary import Summary
-from hvdrl.resume import encoding, states
+from hvdrl.resume import encoding, identity, states
+from hvdrl.resume.command import command, is_this_command, shown
+from hvdrl.resume.own_state import OwnState
 from hvdrl.resume.schedule import Schedule
 from hvdrl.resume.signals import Signals
 from hvdrl.resume.states import Attributes
-from hvdrl.resume.storage import CheckpointStorage, command
+from hvdrl.resume.storage import CheckpointStorage
 
 _SHARED = "shared.pt"
 _EVERY, _KEEP = "10min", 3
@@ -32,7 +34,15 @@ class Hooks(NamedTuple):
     counters: Callable[[], Mapping[str, Attributes]]
     """With these, checks fall on the same steps and curves go on, as if the job had never ended."""
     restored: Callable[[Mapping[str, Any]], None]
+    resumed: Callable[[int], None]
     summary: Summary
+
+
+class Place(NamedTuple):
+    """A loop's number in the folder, and what a later launch knows it by."""
+
+    number: int
+    identity: identity.Identity
 
 
 class Loop:
@@ -50,6 +60,8 @@ class Loop:
         """Makes those files. Every rank calls each."""
         self.extras: dict[str, Any] = {}
         """Things that are saved too, but that a later launch need not have."""
+        self.callbacks: list[Any] = []
+        """The script's. A record that one keeps in an attribute, such as its best score, is saved too."""
 
     def peek(self, name: str, default: Any) -> Any:
         """The saved state of one of the things, before `restore`."""
@@ -75,20 +87,27 @@ class SavedLoop(Loop):
     saves = True
 
     def __init__(
-        self, group: Group, state: JobState, hooks: Hooks, store: CheckpointStorage, number: int
+        self,
+        group: Group,
+        state: JobState,
+        hooks: Hooks,
+        store: CheckpointStorage,
+        place: Place,
+        own: OwnState,
     ) -> None:
         super().__init__()
         self._group, self._state, self._hooks = group, state, hooks
-        self._store, self._number = store, number
+        self._store, (self._number, self._identity), self._script = store, place, own
         self._things: dict[str, Any] = {}
         self._buffers: dict[str, Any] = {}
         self._signals = Signals()
-        self._loaded = store.load(number)
+        self._loaded = store.load(self._number)
         self.stays_apart = False
         """Whether the checkpoint is of a job whose ranks went on with their own numbers after the loop."""
         if self._loaded:
             self._shared = encoding.loads(self._loaded.files.pop(_SHARED))
             self._own = encoding.loads(self._loaded.own)
+            self._loaded.files.pop(identity.FILE, None)
             self.step, self.files = self._shared["step"], self._loaded.files
             self.stays_apart = not self._shared.get("ends_training")
         self._saved_step = self.step
@@ -106,6 +125,7 @@ class SavedLoop(Loop):
     def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
         self.require_fit(named)
         self._buffers = dict(buffers or {})
+        self._script.begin(self.callbacks)
         encoding.dumps(self._own_states(self._things))  # Better to fail now than at the first checkpoint.
         self._hooks.start_training()
         with_buffers = self._loaded is not None and self._load()
@@ -124,18 +144,19 @@ class SavedLoop(Loop):
             self._agree(step, due)
 
     def finish(self, step: int) -> None:
-        self._agree(step, due=True)
+        self._agree(step, due=True, finished=True)
 
     def close(self) -> None:
+        self._script.end()
         self._signals.release()
 
-    def _agree(self, step: int, due: bool) -> None:
+    def _agree(self, step: int, due: bool, finished: bool = False) -> None:
         slow = monotonic() - self._polled > _QUICK_STEP * self._stride
         own = self._signals.received, elastic.hosts_changed(), self._schedule.due_by_time(), slow
         ranks = self._group.gather("agree on a checkpoint", own, everyone=True).values()
         number, regroup, on_time, slow = map(max, zip(*ranks, strict=True))
         if (due or on_time or number or regroup) and step > self._saved_step:
-            self._save(step)
+            self._save(step, finished)
         self._countdown = self._stride = 1 if slow else _STRIDE
         self._polled = monotonic()
         if number or regroup:
@@ -145,7 +166,7 @@ class SavedLoop(Loop):
                 f"{cause} ended the job at step {step}, which is saved in {self._store.path}.", number
             )
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, finished: bool) -> None:
         self._hooks.check()  # So that no checkpoint is of ranks that have drifted apart.
         shared = {
             "step": step,
@@ -156,11 +177,12 @@ class SavedLoop(Loop):
         }
         own = {
             "streams": streams.Globals.read().as_stored(),
-            "counters": self._own_states({**self._hooks.counters(), **self.extras}),
+            "counters": self._own_states({**self._hooks.counters(), **self.extras}) | self._script.read(),
             "states": self._own_states(self._things),
             "buffers": self._own_states(self._buffers) if self._state.options.checkpoint_buffers else {},
         }
         files = {_SHARED: encoding.dumps(shared)} if self._store.keeps else {}
+        files[identity.FILE] = self._identity.as_bytes(finished)
         files |= {name: write() for name, write in self.writers.items()}
         self._store.save(
             self._number, step, files, encoding.dumps(own), self._state.options.keep_last or _KEEP
@@ -180,6 +202,7 @@ class SavedLoop(Loop):
         ]:
             for path in (path for path in found if path in saved):
                 states.write(found[path], saved[path])
+        records = self._script.write(own["counters"])
         streams.Globals.from_stored(own["streams"]).write()
         if self._group.rank >= loaded.ranks:
             streams.fork_globals(self._group.rank)
@@ -188,7 +211,9 @@ class SavedLoop(Loop):
         self._hooks.restored(self._things)
         resized = f", which {loaded.ranks} rank(s) wrote" * (loaded.ranks != self._group.size)
         empty = "; replay buffers start empty" * bool(self._buffers and not own["buffers"])
-        self._hooks.summary.say("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}")
+        kept = f"; the script keeps its {', '.join(records)}" * bool(records)
+        self._hooks.summary.say("resumed", f"at step {self.step}, from {loaded.path}{resized}{empty}{kept}")
+        self._hooks.resumed(self.step)
         return bool(own["buffers"])
 
     def _require_same_job(self, path: str) -> None:
@@ -203,10 +228,10 @@ class SavedLoop(Loop):
                 f"The checkpoint {path} is of another model:\n{''.join(lines[:_LISTED])}"
                 "Give this job its own checkpoint_dir."
             )
-        if self._shared["command"] != command() and self._state.options.resume != "any":
+        if not is_this_command(self._shared["command"]) and self._state.options.resume != "any":
             raise CheckpointError(
-                f"The checkpoint {path} is of another job, `{self._shared['command']}`. Give this one its own "
-                "checkpoint_dir, or set resume='any' (--resume any) to continue that job with this command."
+                f"The checkpoint {path} is of another job, `{shown(self._shared['command'])}`. Give this one its "
+                "own checkpoint_dir, or set resume='any' (--resume any) to continue that job with this command."
             )
 
     @staticmethod

@@ -1,19 +1,21 @@
 """The checkpoint folder as all ranks see it. One rank per file system keeps a whole copy."""
 
 import json
-import shlex
-import sys
+import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hvdrl.comm.group import Group
 from hvdrl.errors import CheckpointError
-from hvdrl.report.credentials import without_credentials
+from hvdrl.files.scope import untouched
 from hvdrl.report.spool import write_atomically
+from hvdrl.resume.command import command, is_this_command
 from hvdrl.resume.folder import Folder
+from hvdrl.resume.identity import Stored
 
 T = TypeVar("T")
 
@@ -31,13 +33,8 @@ class Loaded(NamedTuple):
     ranks: int
 
 
-def command() -> str:
-    """What tells one job from another. The script's folder is left out, since hosts may mount it anywhere."""
-    return without_credentials(shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]))
-
-
 class CheckpointStorage:
-    """Every method is a collective."""
+    """Every method but `run_name` is a collective."""
 
     def __init__(self, group: Group, path: Path) -> None:
         self.path = path
@@ -45,26 +42,42 @@ class CheckpointStorage:
         self._folder = Folder(path)
         self.keeps = False
         """Whether this rank writes its file system's copy."""
-        self._on_each("be used", self._acquire_first)
-        self._on_each("be used", self._acquire_rest)
+        self._on_each("be used", lambda: None if group.rank else self._acquire())
+        self._choose_keepers()
+        self._job: dict[str, Any] = {}
+        self._owns_job = False
 
     def close(self) -> None:
         self._folder.release()
 
-    def job_key(self, any_command: bool) -> str:
-        """Names the job across its launches. A launch that may not resume here gets a new one."""
+    def open_job(self, any_command: bool) -> str:
+        """The key that names the job across its launches. A launch that may not resume here gets a new one."""
         found = self._on_each("be read", self._read_job)
         used = [job for job, has_checkpoints in found if job and has_checkpoints]
         known = used or [job for job, _ in found if job]
-        fits = bool(known) and (any_command or known[0]["command"] == command())
-        key = self._group.broadcast("name the job", known[0]["key"] if fits else uuid.uuid4().hex, True)
-        if fits or not used:
-            text = json.dumps({"key": key, "command": command()})
-            self._on_each(
-                "be written", lambda: write_atomically(self._job_file, text) if self.keeps else None
-            )
-        return key
+        fits = bool(known) and (any_command or is_this_command(known[0]["command"]))
+        job = known[0] if fits else {"key": uuid.uuid4().hex}
+        self._job = self._group.broadcast("name the job", {"runs": {}, **job, "command": command()}, True)
+        self._owns_job = fits or not used
+        self._write_job()
+        return str(self._job["key"])
 
+    def run_name(self, loop: int) -> str | None:
+        """That of the MLflow run in which an earlier launch had this loop."""
+        return self._job["runs"].get(str(loop))
+
+    def note_run_name(self, loop: int, name: str) -> None:
+        """Rank 0's name counts."""
+        if name := self._group.broadcast("name the run", name, True):
+            self._job["runs"][str(loop)] = name
+            self._write_job()
+
+    def loops(self) -> dict[int, Stored]:
+        """Those that any host has checkpoints of."""
+        found = self._on_each("be read", lambda: self._folder.loops() if self.keeps else {})
+        return {number: loop for own in reversed(found) for number, loop in own.items()}
+
+    @untouched()
     def save(self, loop: int, step: int, files: Mapping[str, bytes], own: bytes, keep: int) -> None:
         """`files` are the same on all ranks, so they are not sent. Only a rank that `keeps` needs them."""
         group, draft = self._group, self._folder.begin(loop, step)
@@ -85,6 +98,7 @@ class CheckpointStorage:
 
         self._on_each(f"take the checkpoint of step {step}", commit)
 
+    @untouched()
     def load(self, loop: int) -> Loaded | None:
         """The newest whole checkpoint that any host has."""
         group = self._group
@@ -110,16 +124,16 @@ class CheckpointStorage:
     def _job_file(self) -> Path:
         return self.path / "job.json"
 
-    def _read_job(self) -> tuple[dict[str, str] | None, bool]:
+    def _read_job(self) -> tuple[dict[str, Any] | None, bool]:
         try:
             job = json.loads(self._job_file.read_text()) if self.keeps else None
         except (FileNotFoundError, ValueError):
             job = None
         return job, self.keeps and self._folder.has_checkpoints()
 
-    def _acquire_first(self) -> None:
+    def _acquire(self) -> None:
         deadline = time.monotonic() + _LOCK_SECONDS
-        while self._group.rank == 0 and not self.keeps:
+        while not self.keeps:
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f"Another job is running with its checkpoints in {self.path}. "
@@ -128,22 +142,54 @@ class CheckpointStorage:
             self.keeps = self._folder.acquire()
             time.sleep(0 if self.keeps else 0.1)
 
-    def _acquire_rest(self) -> None:
-        """A rank that gets the lock too sees another file system than rank 0 does."""
-        self.keeps = self.keeps or self._folder.acquire()
+    def _choose_keepers(self) -> None:
+        """The lowest rank on each file system. Locks cannot tell that, since not all reach from host to host."""
+        group = self._group
+        mark = group.broadcast("find the file systems", os.urandom(6).hex(), True)
+        probes = [self.path / f".probe-{mark}-{rank}" for rank in range(group.size)]
+
+        def probe() -> None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            probes[group.rank].touch()
+
+        def decide() -> None:
+            if not self.keeps and not any(other.exists() for other in probes[: group.rank]):
+                self._acquire()
+
+        try:
+            self._on_each("be used", probe)
+            self._on_each("be used", decide)
+        finally:
+            with untouched(), suppress(OSError):
+                probes[group.rank].unlink()
+
+    def _write_job(self) -> None:
+        if self._owns_job:
+            text = json.dumps(self._job)
+            self._on_each(
+                "be written", lambda: write_atomically(self._job_file, text) if self.keeps else None
+            )
+
+    def _advice(self) -> str:
+        if not self.path.exists():
+            return "The folder is not there, and so it has no checkpoint. A new launch starts from the beginning."
+        whole = "Earlier checkpoints are whole. " * (self.path.is_dir() and self._folder.has_checkpoints())
+        return f"{whole}Make room, or choose another checkpoint_dir, and launch again."
 
     def _on_each(self, action: str, work: Callable[[], T]) -> list[T]:
         """Each rank's result. One rank's trouble with its disk is raised on all."""
         result, problem = None, None
-        try:
-            result = work()
-        except CheckpointError as error:
-            problem = str(error)
-        except OSError as error:
-            problem = (
-                f"{self.path} cannot {action}, on rank {self._group.rank}: {error.strerror or error}. "
-                "Earlier checkpoints are whole. Make room, or choose another checkpoint_dir, and launch again."
-            )
+        with untouched():
+            try:
+                result = work()
+            except CheckpointError as error:
+                problem = str(error)
+            except OSError as error:
+                problem = (
+                    f"{self.path} cannot {action}, on rank {self._group.rank}: {error.strerror or error}."
+                )
+                with suppress(OSError):
+                    problem += f" {self._advice()}"
         ranks = self._group.gather("use the checkpoint folder", (result, problem), True).values()
         for _, problem in ranks:
             if problem:

@@ -261,7 +261,8 @@ class Engine:
     def _count_step(self, optimizer: Optimizer) -> None:
         self._hold(optimizer)
         self._events.stepped(optimizer)
-        steps = self._state.steps = self._state.steps + 1
+        self._state.count_step(optimizer)
+        steps = self._state.steps
         if (
             steps % self._state.options.check_every == 0
             or steps - self.newest_optimizer_step in _EARLY_CHECKS

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 
@@ -38,6 +39,11 @@ def assert_ended_in_time(ended, folder):
     assert ended.at - (folder / "fault").stat().st_mtime < PROMISED_SECONDS
 
 
+def assert_last_line(ended, said):
+    assert ended.err.splitlines()[-1].startswith(f"hvdrl: {said}"), ended
+    assert not re.search("aborted|MPI_ABORT|-{70}|\x1e", ended.err), ended
+
+
 @pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("gloo")])
 def test_an_exception(launch, folder, via):
     prefix, env = horovodrun(2, via)
@@ -55,13 +61,54 @@ def test_an_exit_while_the_other_rank_is_busy(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "sys.exit(5)", meanwhile="time.sleep(600)"))
     assert_ended_in_time(ended, folder)
     assert (ended.code, "rank 1 failed" in ended.err) == (5, True), ended
+    assert_last_line(ended, "rank 1 failed: SystemExit: 5")
 
 
-@pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("gloo")])
-def test_kill_9(launch, folder, via):
-    ended = launch(*hvdrl_run(2, via), script(folder, "os.kill(os.getpid(), 9)"))
+KILL, LEAVE = "os.kill(os.getpid(), 9)", "os._exit({})"
+
+
+@pytest.mark.parametrize(
+    ("via", "fault", "said"),
+    [
+        slow("mpi", KILL, "rank 1 was killed (SIGKILL)"),
+        slow("horovod", KILL, "rank 1 was killed (SIGKILL)"),
+        slow("gloo", KILL, "rank 1 was killed (SIGKILL)"),
+        slow("mpi", "os.abort()", "rank 1 died of signal 6"),
+        slow("mpi", "raise ValueError('x')", "rank 1 failed: ValueError: x. Fix"),
+        slow("gloo", "raise ValueError('x')", "rank 1 failed: ValueError: x. Fix"),
+        slow("mpi", LEAVE.format(0), "rank 1 left through os._exit(0) at"),
+        slow("mpi", LEAVE.format(3), "rank 1 left through os._exit(3) at"),
+        slow("gloo", LEAVE.format(0), "rank 1 left through os._exit(0) at"),
+        ("gloo", LEAVE.format(3), "rank 1 left through os._exit(3) at"),
+    ],
+)
+def test_the_last_line_names_the_rank_and_the_cause(launch, folder, via, fault, said):
+    ended = launch(*hvdrl_run(2, via), script(folder, fault))
     assert_ended_in_time(ended, folder)
-    assert "rank 1" in ended.err, ended
+    assert_last_line(ended, said)
+    assert ("rank 0 failed" in ended.err, ended.code == 3) == (False, fault == LEAVE.format(3)), ended
+
+
+@pytest.mark.parametrize(("via", "seconds"), [slow("mpi", 0.5), ("mpi", 2), slow("gloo", 1), slow("gloo", 3)])
+def test_ctrl_c_at_the_start_prints_one_line(folder, via, seconds):
+    job = Launch(
+        [*hvdrl_run(2, via), "--no-tracking", write_script(folder, "import time; time.sleep(99)")], folder
+    )
+    while len(job.alive()) < 2:
+        time.sleep(0.05)
+    time.sleep(seconds)
+    job.process.send_signal(signal.SIGINT)
+    ended = job.wait(settle=10)
+    assert (ended.code, ended.left, "Traceback" in ended.err) == (130, [], False), ended
+    assert_last_line(ended, "Ctrl-C ended the job")
+
+
+@pytest.mark.thorough
+def test_one_process_has_a_last_line_too_and_masks_its_traceback(launch, folder):
+    script = write_script(folder, "import os\nraise ValueError(os.environ['WANDB_KEY'])")
+    ended = launch(*hvdrl_run(1), script, env={"WANDB_KEY": "0123456789"})
+    assert (ended.code, ended.err.count("Traceback"), "0123" in ended.err) == (1, 1, False), ended
+    assert_last_line(ended, "rank 0 failed: ValueError: ***")
 
 
 @pytest.mark.parametrize("via", ["mpi", slow("horovod")])
@@ -97,7 +144,9 @@ def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
     job.process.send_signal(number)
     ended = job.wait(settle=10)
     assert_ended_in_time(ended, folder)
-    assert ended.code in (128 + number, -number)
+    assert (ended.code in (128 + number, -number), "Traceback" in ended.err) == (True, False), ended
+    if number != signal.SIGKILL:
+        assert_last_line(ended, "Ctrl-C ended" if number == signal.SIGINT else "SIGTERM ended")
 
 
 @pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("nccl"), slow("gloo")])

@@ -28,6 +28,8 @@ def test_a_new_checkpoint_has_format_1s_keys(launch, folder):
     own = encoding.loads(max(folder.glob("saved/*/rank0.pt")).read_bytes())
     assert {name: sorted(state) for name, state in own["counters"].items()} == {
         "job": ["steps"],
+        "turns": ["turns"],
+        "axis": ["by_turns", "logged_step"],
         "engine": ["built_at"],
         "episodes": ["total_episodes", "total_steps"],
         "speed": ["samples_seen"],

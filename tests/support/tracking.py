@@ -13,7 +13,17 @@ def client(folder):
 
 def runs(folder):
     store = client(folder)
-    return store.search_runs([experiment.experiment_id for experiment in store.search_experiments()])
+    experiments = [experiment.experiment_id for experiment in store.search_experiments()]
+    return store.search_runs(experiments, order_by=["start_time"])
+
+
+def family(folder):
+    """The one parent, and its children in the order of their names."""
+    found = runs(folder)
+    (parent,) = (run for run in found if "mlflow.parentRunId" not in run.data.tags)
+    children = sorted((run for run in found if run is not parent), key=lambda run: run.info.run_name[-1])
+    assert {run.data.tags["mlflow.parentRunId"] for run in children} == {parent.info.run_id}
+    return parent, children
 
 
 def curve(folder, run, key):

@@ -1,0 +1,88 @@
+"""On rank 0: the spool, and the process that sends it."""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hvdrl.report.spool import Spool
+
+WRITER = "hvdrl.report.writer"
+# Without the working directory on its path, where a user's `random.py` could shadow a library.
+_START_WRITER = f"import os, sys; del sys.path[0]; from {WRITER} import main; os._exit(main(*sys.argv[1:]))"
+_LONGEST_WAIT = 45
+_LISTED = 6
+
+
+class Sender:
+    """No call but `wait` waits for the tracking store."""
+
+    def __init__(self, parent: Path | None, folder: str, warn_once: Callable[[str, str], None]) -> None:
+        """The spool lies in `parent`, and the writer works in `folder`."""
+        self.spool = Spool.create(parent)
+        self._folder, self._warn_once = folder, warn_once
+        self._writer: subprocess.Popen[bytes] | None = None
+        self._deadline: float | None = None
+
+    def append(self, kind: str, **fields: Any) -> None:
+        spool = self.spool
+        try:
+            spool.append(kind, **fields)
+        except OSError as error:
+            self._warn_once("disk", f"Records for MLflow are being lost: {spool.folder}: {error.strerror}.")
+        self._writer = self._writer or self._start()
+        if kind != "end" and spool.problem.exists():
+            problem = self._problem(spool.problem)
+            self._warn_once(
+                "store", f"MLflow cannot be written to ({problem}). Records wait in {spool.folder}."
+            )
+
+    def wait(self, seconds: float | None) -> None:
+        """After the last record. Several threads of a failing rank may wait, and together take no longer."""
+        assert self._writer is not None
+        spool = self.spool
+        self._deadline = self._deadline or time.monotonic() + (seconds or _LONGEST_WAIT)
+        try:
+            failed = self._writer.wait(max(0, self._deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            if seconds is None:
+                slow = (
+                    f"MLflow is slow. Process {self._writer.pid} goes on sending the run from {spool.folder}."
+                )
+                self._warn_once("end", slow)
+            return
+        resend = f"run in {self._folder}: {shlex.join([sys.executable, '-m', WRITER, str(spool.folder)])}"
+        if failed == spool.ARTIFACTS_KEPT:
+            names = sorted({path.name for path in spool.folder.glob("*/*")})
+            self._warn_once(
+                "end",
+                f"The MLflow run has its metrics and status, but its artifacts cannot be stored "
+                f"({self._problem(spool.artifact_problem)}). They are kept in {spool.folder}: "
+                f"{', '.join(names[:_LISTED])}{', and more' * (len(names) > _LISTED)}. To send them, {resend}",
+            )
+        elif failed:
+            problem = self._problem(spool.problem)
+            self._warn_once("end", f"The MLflow run is incomplete ({problem}). To send the rest, {resend}")
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        folder = self.spool.folder
+        with (folder / "writer.log").open("wb") as log, self.spool.records.open("a+b") as records:
+            return subprocess.Popen(
+                [sys.executable, "-c", _START_WRITER, str(folder), str(os.getpid()), str(records.fileno())],
+                cwd=self._folder,
+                env={**os.environ, "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[records.fileno()],
+                start_new_session=True,
+            )
+
+    def _problem(self, path: Path) -> str:
+        return (
+            path.read_text(encoding="utf-8")[:400] if path.exists() else f"see {self.spool.folder}/writer.log"
+        )
