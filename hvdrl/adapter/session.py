@@ -109,9 +109,12 @@ class Session:
         """Inside, building an optimizer does not start the training, so the ranks still draw alike."""
         return self._job.trainings.held() if self._job.trainings else nullcontext()
 
-    def training_call(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def training_call(self) -> Iterator[None]:
         """A collective, around a library's training call. When that returns, the ranks draw alike again."""
-        return self._job.trainings.call() if self._job.trainings else nullcontext()
+        job = self._job
+        with job.run.sequence.one_training(), job.trainings.call() if job.trainings else nullcontext():
+            yield
 
     def end_training(self) -> None:
         """A collective. Have the ranks draw alike again, unless this code is a part of a larger training."""

@@ -4,6 +4,7 @@ An argument, a variable or a setting is judged by its name, and is masked whole.
 it turns up in text. Only what is left has to be found by pattern.
 """
 
+import functools
 import os
 import re
 import shlex
@@ -69,7 +70,14 @@ def shown_command(words: Iterable[str]) -> str:
 
 def without_credentials(text: str) -> str:
     """For any text, such as a traceback."""
-    for secret in sorted(_known(), key=len, reverse=True):
+    known = (
+        _given(tuple(sys.argv), tuple(os.environ.items())) | _seen
+        if len(text) >= _SHORTEST_IN_TEXT
+        else set()
+    )
+    for secret in sorted(
+        (secret for secret in known if len(secret) >= _SHORTEST_IN_TEXT), key=len, reverse=True
+    ):
         for form in (secret, repr(secret)[1:-1], quote(secret, safe=""), shlex.quote(secret)[1:-1]):
             text = text.replace(form, _HIDDEN) if len(form) >= len(secret) else text
     text = _USER_IN_TEXT.sub(f"://{_HIDDEN}@", text)
@@ -107,14 +115,14 @@ def _arguments(words: Iterable[str]) -> Iterator[tuple[str, str]]:
         flag = word if word.startswith("-") and not equals else ""
 
 
-def _known() -> set[str]:
-    variables = list(os.environ.items())
+@functools.lru_cache(maxsize=1)
+def _given(words: tuple[str, ...], variables: tuple[tuple[str, str], ...]) -> set[str]:
     found = {value for name, value in variables if is_secret(name, value)}
-    found |= {secret for _, secret in _arguments(sys.argv)}
-    for value in (*sys.argv, *(value for _, value in variables)):
+    found |= {secret for _, secret in _arguments(words)}
+    for value in (*words, *(value for _, value in variables)):
         if user := _USER_IN_VALUE.search(value):
             found.add(user["password"] or "")
         if "{" in value:
             pairs = ((pair["name"], pair[pair.lastgroup or 0]) for pair in _IN_TEXT[0].finditer(value))
             found |= {secret for name, secret in pairs if is_secret(name, secret)}
-    return {secret for secret in found | _seen if len(secret) >= _SHORTEST_IN_TEXT}
+    return found

@@ -13,14 +13,34 @@ from hvdrl.base.frames import is_installed
 Callback = Callable[[ModuleType], None]
 Namespace = dict[str, Any]
 
+_loaded: list[ModuleType] = []
+
 
 def namespaces() -> tuple[list[Namespace], list[Namespace]]:
     """Those of the loaded modules: first the installed ones, and then the user's own."""
-    return _namespaces(tuple(map(id, list(sys.modules.values()))))
+    global _loaded
+    if (loaded := list(sys.modules.values())) != _loaded:
+        _loaded = loaded
+        _namespaces.cache_clear()
+        _having.cache_clear()
+    return _namespaces()
+
+
+def holders(names: tuple[str, ...]) -> tuple[list[tuple[Namespace, str]], list[Namespace]]:
+    """The installed modules' namespaces that have one of these names, each with that name, and all the user's."""
+    installed, own = namespaces()
+    size = sum(map(len, installed))
+    return [(found, name) for name in names for found in _having(name, size)], own
+
+
+@functools.lru_cache(maxsize=256)
+def _having(name: str, size: int) -> list[Namespace]:
+    """The `size` of all the namespaces changes when one gains a name."""
+    return [names for names in _namespaces()[0] if name in names]
 
 
 @functools.lru_cache(maxsize=1)  # A job asks dozens of times, and there may be ten thousand modules.
-def _namespaces(loaded: tuple[int, ...]) -> tuple[list[Namespace], list[Namespace]]:
+def _namespaces() -> tuple[list[Namespace], list[Namespace]]:
     installed: list[Namespace] = []
     own: list[Namespace] = []
     for module in list(sys.modules.values()):

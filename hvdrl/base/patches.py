@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from hvdrl.base import environment
-from hvdrl.base.imports import Callback, ImportWatch, Namespace, namespaces
+from hvdrl.base.imports import Callback, ImportWatch, Namespace, holders
 from hvdrl.base.messages import log
 from hvdrl.errors import SetupError
 
@@ -159,16 +159,16 @@ def _find(owner: Any, name: str) -> Any:
 
 def _rebind(usual: tuple[str, ...], old: object, new: object) -> list[tuple[Namespace, str]]:
     """Installed libraries are searched under the usual name only: there are too many names in them."""
-    installed, own = namespaces()
+    installed, own = holders(usual)
+    # Python's importer calls `posix`, and should see the real files.
     places = [
-        (names, name)
-        for name in usual
-        for names in compress(
-            installed, map(operator.is_, map(dict.get, installed, repeat(name)), repeat(old))
-        )
-        if names is not vars(posix)  # Python's importer calls that module, and should see the real files.
+        (names, name) for names, name in installed if names.get(name) is old and names is not vars(posix)
     ]
-    places += [(names, name) for names in own for name, value in list(names.items()) if value is old]
+    places += [
+        (names, name)
+        for names in own
+        for name in list(compress(list(names), map(operator.is_, list(names.values()), repeat(old))))
+    ]
     for names, name in places:
         names[name] = new
     return places

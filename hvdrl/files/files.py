@@ -13,12 +13,12 @@ import psutil
 
 from hvdrl.base.messages import warn
 from hvdrl.comm.lockstep import Lockstep
-from hvdrl.files import leftovers, verdicts
+from hvdrl.files import holders, leftovers, verdicts
 from hvdrl.files.journal import Journal
 from hvdrl.files.layer import Layer
 from hvdrl.files.leftovers import Opening
 from hvdrl.files.overlay import Overlay
-from hvdrl.files.scope import Scope, untouched, upwards
+from hvdrl.files.scope import Scope, is_declared, untouched, upwards
 from hvdrl.files.verdicts import Claim, Judge, Signature, Verdict
 from hvdrl.files.view import Recorder, View
 
@@ -87,6 +87,7 @@ class Files:
         else:
             self._journal = Journal(folder)
         self._judge = Judge(self._journal, self._opening.started, self._opening.opened)
+        self._adopt_handles()
 
     @contextmanager
     def working_alone(self) -> Iterator[None]:
@@ -139,6 +140,21 @@ class Files:
                     leftovers.leave(self._root)
                 self._stop()
 
+    def _adopt_handles(self) -> None:
+        """A collective. A log that every rank has opened before the job is rank 0's from now on."""
+        view = self.view
+        ranks = self._lockstep.gather(
+            "open the files", set(filter(view.scope.covers, holders.being_written())), True
+        )
+        shared = ranks[0] & (
+            ranks[self._lockstep.rank] if self._layer else set().union(*list(ranks.values())[1:])
+        )
+        for path, file in holders.handles(shared):
+            if isinstance(view, Overlay) and not is_declared(path):
+                holders.move_handle(file.fileno(), view.write(path, "update"))
+            elif not self._layer:
+                view.write(path, "append")
+
     def _stop(self) -> None:
         self._lockstep.raises_flag = bool
         self._journal.close()
@@ -161,7 +177,7 @@ class Files:
             if 0 not in requests:  # It has finished, and judges at the end of the job.
                 return
             if isinstance(view, Recorder) and drops:
-                view.written.clear()
+                view.start_over()
             if isinstance(view, Overlay):
                 view.notes.pending = False
             if not any(found and (found.claims or found.moved) for found in requests.values()):

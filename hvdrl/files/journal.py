@@ -19,7 +19,7 @@ ALONE = -2
 
 SMALL = 4 << 20
 """Up to this size, a file is copied where that makes a view exact."""
-_IMAGES_PER_ROUND = 256
+_IMAGES_PER_ROUND, _BYTES_PER_ROUND = 256, 32 << 20
 
 
 class Change(NamedTuple):
@@ -44,7 +44,7 @@ class JournalWriter:
     def __init__(self, folder: str) -> None:
         self._images = f"{folder}/images"
         self._descriptor = os.open(f"{folder}/journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        self._round = self._count = 0
+        self._round = self._count = self._copied = 0
 
     def note(self, path: str, round: int, loses: str = "", tree: bool = False) -> None:
         """Before the change. The file `loses` its "end" to an append, its "content", or its "name"."""
@@ -57,13 +57,19 @@ class JournalWriter:
         change = Change(path, round, time.time(), found is not None, size, image, tree)
         os.write(self._descriptor, json.dumps(change).encode() + b"\n")
 
+    def drop_images(self) -> None:
+        """After a collective. One may be a link that keeps a large file's space in use."""
+        if self._count:
+            shutil.rmtree(self._images, ignore_errors=True)
+        self._count = self._copied = 0
+
     def close(self) -> None:
         os.close(self._descriptor)
 
     def _keep(self, path: str, found: os.stat_result, round: int, loses: str) -> str | None:
         if round != self._round:
-            shutil.rmtree(self._images, ignore_errors=True)
-            self._round, self._count = round, 0
+            self.drop_images()
+            self._round = round
         self._count += 1
         image = f"{self._images}/{self._count}"
         if self._count > _IMAGES_PER_ROUND:
@@ -72,7 +78,8 @@ class JournalWriter:
             os.makedirs(self._images, exist_ok=True)
             if stat.S_ISDIR(found.st_mode):
                 os.mkdir(image)
-            elif stat.S_ISREG(found.st_mode) and found.st_size <= SMALL:
+            elif stat.S_ISREG(found.st_mode) and found.st_size <= min(SMALL, _BYTES_PER_ROUND - self._copied):
+                self._copied += found.st_size
                 shutil.copy2(path, image)
             elif loses == "name":
                 os.link(path, image, follow_symlinks=False)

@@ -1,5 +1,6 @@
 """The end of a layer, and of the temporary folder that a job's ranks on one host share."""
 
+import glob
 import json
 import os
 import shutil
@@ -52,7 +53,7 @@ def empty(layer: Layer, opening: Opening) -> list[str]:
 def leave(root: str) -> None:
     """The last rank to leave removes the folder."""
     shutil.rmtree(root, ignore_errors=True)
-    if not list(Path(root).parent.glob("rank*")):
+    if not glob.glob("rank*", root_dir=os.path.dirname(root)):
         shutil.rmtree(os.path.dirname(root), ignore_errors=True)
 
 

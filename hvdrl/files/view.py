@@ -67,12 +67,12 @@ class Recorder(View):
     def __init__(self, folder: str, scope: Scope, rounds: Callable[[], int] | None) -> None:
         super().__init__(folder, scope, rounds)
         self._journal = JournalWriter(folder)
-        self.written: dict[str, int] = {}
+        self._written: dict[str, int] = {}
         """Since the others last dropped their copies. They do not look at these, so one note of each kind will do."""
 
     def write(self, path: str, mode: Mode) -> str:
-        if self.written.get(path) != (kind := min(self._round(), 0)):
-            self.written[path] = kind
+        if self._written.get(path) != (kind := min(self._round(), 0)):
+            self._written[path] = kind
             self._note(path, "end" if mode == "append" else "content")
         return path
 
@@ -95,6 +95,11 @@ class Recorder(View):
             self._journal.note(target + path[len(source) :], round, "name")
         really(source, target)
 
+    def start_over(self) -> None:
+        """The other ranks are about to drop their copies."""
+        self._written.clear()
+        self._journal.drop_images()
+
     def close(self) -> None:
         self.closed = True
         self._journal.close()
@@ -105,7 +110,7 @@ class Recorder(View):
         lost += [f"{folder}/{name}" for folder, folders, files in inside for name in folders + files]
         round = self._round()
         for each in lost:
-            self.written.pop(each, None)
+            self._written.pop(each, None)
             self._journal.note(each, round, "name")
         return lost
 

@@ -5,6 +5,7 @@ A spawned child imports this before its script, so nothing here imports torch.
 
 import builtins
 import glob
+import io
 import os
 import pathlib
 import pkgutil
@@ -18,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from hvdrl.base.patches import Patches, replace_everywhere
+from hvdrl.files import holders
 from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
 from hvdrl.files.scope import Scope, thread, untouched
@@ -105,8 +107,11 @@ def install(patches: Patches, view: View) -> None:
 
 
 def on_wipe(patches: Patches, wiped: Callable[[str, Any], None]) -> None:
-    """Call back with the path and the handle of each text file of the script's that is opened with "w"."""
+    """Call back with the path and the handle of each of the script's text files that is opened with "w"."""
     scope = Scope()
+    for path, file in holders.handles(set(filter(scope.covers, holders.being_written())), io.TextIOWrapper):
+        if "w" in getattr(file, "mode", ""):  # It was opened before the job.
+            wiped(path, file)
 
     def open_file(original: _Original, /, file: Any, mode: Any = "r", *a: Any, **k: Any) -> Any:
         opened = original(file, mode, *a, **k)

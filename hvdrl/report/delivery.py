@@ -131,22 +131,26 @@ class Delivery:
 
     def _open(self, record: Record, offset: int) -> None:
         """If the script opens a run after hvdrl did, the training moves there with all that it has logged."""
-        progress, start, loops = self.progress, offset, []
-        if progress.members and progress.members.opening is not record:
-            family = self._family
-            if record.get("moves", True) and family.place.ours and not family.place.resumed:
-                family.discard()
-                self._uploads.forget(family.place.run_id)
-                start, loops = family.place.start, family.place.loops
-            elif family.place.run_id:
-                family.end("FINISHED", record["time"])
-        place = Place(record["run_id"] or "", not record["run_id"], start=start)
-        progress.members = Members(record, {"0": place})
-        progress.again[:] = start, offset
-        if not place.ours:
+        progress = self.progress
+        if (
+            progress.members is None or progress.members.opening.get("at") != offset
+        ):  # Or else this is a second try.
+            start, loops = offset, []
+            if family := progress.members and self._family:
+                if record.get("moves", True) and family.place.ours and not family.place.resumed:
+                    family.discard()
+                    self._uploads.forget(family.place.run_id)
+                    start, loops = family.place.start, family.place.loops
+                elif family.place.run_id:
+                    family.end("FINISHED", record["time"])
+            if record.get("key"):  # The first release named the job in this record.
+                loops = [{"key": record["key"], "number": 1}]
+            place = Place(record["run_id"] or "", not record["run_id"], start=start)
+            progress.members = Members(record | {"at": offset, "loops": loops}, {"0": place})
+            progress.again[:] = start, offset
+        if record["run_id"]:
             self._family.label_scripts_run()
-        # An earlier release named the job in this record.
-        for loop in [{"key": record["key"], "number": 1}] if record.get("key") else loops:
+        for loop in progress.members.opening["loops"]:
             self._family.join(loop)
 
     def _send(self, records: list[Record]) -> None:

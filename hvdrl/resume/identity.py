@@ -18,6 +18,7 @@ import numpy as np
 
 from hvdrl.base import source
 from hvdrl.base.frames import script_frames
+from hvdrl.base.imports import namespaces
 
 FILE = "loop.json"
 _PLAIN = (bool, int, float, str, os.PathLike, type, np.generic)
@@ -68,29 +69,38 @@ class Stored(NamedTuple):
 
 def choose(own: Identity, stored: Mapping[int, Stored], taken: Collection[int]) -> int:
     """The loop's number in the folder. A new loop gets one that no other has."""
-    present = {key for frame in script_frames() for key in _statements(frame.f_code.co_filename).values()}
     fitting = [
         (0 if not loop.identity else -1 - (loop.identity[:3] == own[:3]), number)
         for number, loop in stored.items()
-        if number not in taken and not _is_another(own, number, loop, present)
+        if number not in taken and not _is_another(own, number, loop)
     ]
     if fitting:
         return min(fitting)[1]
     return max([*stored, *taken]) + 1 if own.order in stored or own.order in taken else own.order
 
 
-def _is_another(own: Identity, number: int, loop: Stored, present: set[int]) -> bool:
+def _is_another(own: Identity, number: int, loop: Stored) -> bool:
     if (other := loop.identity) is None:
         return number != own.order
     if any(own.turns.get(name, value) != value for name, value in other.turns.items()):
         return True
     if own.statements == other.statements:
         return own.repeat != other.repeat
-    gone = [key for key in other.statements if key not in own.statements]
-    if not present.issuperset(gone):  # The script has been edited.
+    if not _present().issuperset(set(other.statements) - set(own.statements)):  # The script has been edited.
         return own.order != other.order
     inner = own.statements[:1] != other.statements[:1]
     return inner or own.order != other.order or (loop.finished and own.calls != other.calls)
+
+
+def _present() -> set[int]:
+    """The statements of all the user's code that is loaded."""
+    files = {frame.f_code.co_filename for frame in script_frames()}
+    files |= {
+        str(names.get("__file__"))
+        for names in namespaces()[1]
+        if not str(names.get("__name__")).startswith("hvdrl.")
+    }
+    return {key for file in files if file.endswith(".py") for key in _statements(file).values()}
 
 
 def _statement(frame: FrameType) -> int:
@@ -104,7 +114,7 @@ def _statement(frame: FrameType) -> int:
     )
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _statements(file: str) -> dict[tuple[int, int], int]:
     """By line and column. Two that read alike are told apart by their order."""
     seen: dict[str, int] = {}

@@ -204,6 +204,14 @@ def test_a_folder_named_from_the_clock_is_there_once(form, capsys):
     assert capsys.readouterr().err.count("from the clock") == hvdrl.is_main()
 
 
+@by_hand
+def test_a_log_that_is_older_than_the_job_is_rank_0s():
+    with open("log", "w") as log:
+        hvdrl.barrier()
+        hvdrl.distribute(lambda: log.write(str(hvdrl.rank()) * (1 + hvdrl.rank())))()
+    assert contents() == {"log": "0"}
+
+
 @on_ranks
 def test_a_guard_that_every_rank_passes_is_no_guard():
     args = Namespace(local_rank=-1)

@@ -1,5 +1,6 @@
 """Resuming destroys nothing: not the best model, not a log, and not another loop's checkpoint."""
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -97,6 +98,22 @@ def test_logs_that_the_script_starts_anew_go_on():
     assert found == {"held": whole, "reopened": whole, "appended": [*"0122345"], "config": ["None"]}
 
 
+def test_a_log_that_is_older_than_the_job_goes_on():
+    def write(step):
+        print(step, file=log)
+        if step == stop_at:
+            signal_last_rank()
+
+    with open("log", "w") as log:
+        stop_at = 2
+        preempted(train, 5, write, checkpoint_dir="first", checkpoint_every=1)
+    with open("log", "w") as log:
+        stop_at = None
+        hvdrl.distribute(train, checkpoint_dir=moved())(5, write)
+    hvdrl.barrier()
+    assert Path("log").read_text().split() == [*"01234"]
+
+
 class Keeper(BaseCallback):
     top = 0
 
@@ -178,16 +195,15 @@ def by_line(skip, stop_at):
 @pytest.mark.parametrize("script", [by_call, by_turn, by_line])
 @pytest.mark.parametrize("second_is_saved", [True, False])
 def test_a_loop_that_is_skipped_gives_its_checkpoint_to_no_other(script, second_is_saved):
-    def launch(**options):
-        return hvdrl.distribute(script, checkpoint_every=1, **options)(*arguments)
+    def launch(skip):
+        if skip and not second_is_saved and hvdrl.is_main():
+            for path in Path("first").glob("loop2*"):
+                path.rename(path.name)
+        with contextlib.suppress(hvdrl.Preempted):
+            job = hvdrl.distribute(script, checkpoint_dir=moved() if skip else "first", checkpoint_every=1)
+            return job(skip, None if skip else 1)
 
-    arguments = False, 1
-    preempted(lambda: launch(checkpoint_dir="first"))
-    if not second_is_saved and hvdrl.is_main():
-        for path in Path("first").glob("loop2*"):
-            path.rename(path.name)
-    arguments = True, None
-    assert launch(checkpoint_dir=moved()) == (-8, [2, 3] if second_is_saved else [0, 1, 2, 3])
+    assert list(map(launch, [False, True])) == [None, (-8, [2, 3] if second_is_saved else [0, 1, 2, 3])]
     assert Path("second/loop1-step000000004").exists()
 
 
