@@ -46,7 +46,7 @@ def _open(
         wiped.append(os.path.realpath(filename))
         # So that its rows come after those that a checkpoint puts back.
         fcntl.fcntl(writer.file_handler, fcntl.F_SETFL, os.O_APPEND)
-        vars(writer).setdefault("_hvdrl_start", ((header or {}).get("t_start"), os.path.realpath(filename)))
+        vars(writer).setdefault("hvdrl_start", ((header or {}).get("t_start"), os.path.realpath(filename)))
 
 
 def _own_name(filename: str, rank: int) -> str:
@@ -62,11 +62,11 @@ def _own_name(filename: str, rank: int) -> str:
 
 def _write_row(original: Callable[..., None], writer: Any, epinfo: dict[str, float]) -> None:
     """A row's time counts from the one in the file's first line, which after a resume is the first launch's."""
-    start, path = vars(writer).pop("_hvdrl_start", (None, ""))
+    start, path = vars(writer).pop("hvdrl_start", (None, ""))
     if start is not None and os.path.isfile(path):
         with open(path) as file:
-            writer._hvdrl_shift = start - json.loads(file.readline()[1:] or "{}").get("t_start", start)
-    shift = getattr(writer, "_hvdrl_shift", 0)
+            writer.hvdrl_shift = start - json.loads(file.readline()[1:] or "{}").get("t_start", start)
+    shift = getattr(writer, "hvdrl_shift", 0)
     original(writer, epinfo | {"t": round(epinfo["t"] + shift, 6)} if shift else epinfo)
 
 

@@ -74,7 +74,8 @@ class Overlay(View):
     def names(self, folder: str) -> list[str]:
         """Raises as `os.listdir` does."""
         folder = self._followed(folder, True)
-        if not os.path.isdir(found := self.read(folder)):
+        # Twice, since rank 0 may be removing it.
+        if not os.path.isdir(self.read(folder)) and not os.path.isdir(found := self.read(folder)):
             raise _error(errno.ENOTDIR if os.path.lexists(found) else errno.ENOENT, folder)
         own = os.listdir(self.root + folder) if os.path.isdir(self.root + folder) else []
         return list(dict.fromkeys(self.below.names(folder) + own))

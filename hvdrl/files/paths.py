@@ -61,10 +61,22 @@ class Paths:
         with untouched():
             return self.given(given, meant, self.view.read(meant, follow))
 
+    def read(
+        self, given: Any, function: Callable[[Any], T], folder: int | None = None, follow: bool = True
+    ) -> T:
+        """Call the function with the path to read."""
+        path = self.for_reading(given, folder, follow)
+        try:
+            return function(path)
+        except FileNotFoundError:  # Rank 0 may have removed it this very moment.
+            if (again := self.for_reading(given, folder, follow)) == path:
+                raise
+        return function(again)
+
     def call(self, given: Any, use: Use, function: Callable[[Any], T], folder: int | None = None) -> T:
         """Call the function with the real path. The layer is not settled meanwhile, so it should only open."""
         if use == "read":
-            return function(self.for_reading(given, folder))
+            return self.read(given, function, folder)
         if (meant := self.meant(given, folder)) is None:
             return function(given)
         view = self.view

@@ -222,7 +222,7 @@ class _Looks:
         if thread.untouched:
             return original(path, *a, **k)
         follow = k.get("follow_symlinks", follow)
-        return original(self._paths.for_reading(path, k.get("dir_fd"), follow), *a, **k)
+        return self._paths.read(path, lambda real: original(real, *a, **k), k.get("dir_fd"), follow)
 
     def listdir(self, original: _Original, /, path: Any = None) -> Any:
         if (meant := self._paths.meant("." if path is None else path)) is None:

@@ -52,8 +52,10 @@ class Speed:
             # The others wait for it, so it waits least.
             "slowest_rank": min(ranks, key=lambda rank: ranks[rank].waiting),
         }
+        if training.samples_seen:
+            figures["samples_seen"] = training.samples_seen
         if new:
-            figures |= {"samples_seen": training.samples_seen, "samples_per_second": new / own.clock}
+            figures["samples_per_second"] = new / own.clock
         loads = {f"rank{rank}": load for rank, (_, load) in reports.items()}
         self._run.own_metrics({"hvdrl": figures, "system": loads})
 

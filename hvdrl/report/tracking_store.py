@@ -18,11 +18,12 @@ def default_uri() -> str:
 
 def sqlite_file(uri: str) -> Path | None:
     """The database's path, or None for any other kind of store."""
-    return (
-        Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
-        if uri.startswith("sqlite:///")
-        else None
-    )
+    if not uri.startswith("sqlite"):
+        return None
+    from sqlalchemy.engine import make_url
+
+    database = make_url(uri).database
+    return Path(database).absolute() if database and not database.startswith((":memory:", "file:")) else None
 
 
 def limit_requests() -> None:
@@ -44,7 +45,7 @@ def open_store(uri: str) -> None:
 def create_store(uri: str) -> None:
     """Make a SQLite store that is missing. It gets its name only once it is whole, since jobs may start together."""
     path = sqlite_file(uri)
-    if path is None or path.exists() or path.name == ":memory:":
+    if path is None or path.exists():
         return
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 

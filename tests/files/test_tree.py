@@ -74,10 +74,10 @@ def test_code_after_the_job_can_use_a_name_from_the_clock(launch, folder):
             assert pathlib.Path.cwd().parent.name == "runs"
             torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
             hvdrl.barrier()
-            torch.save(1, "model.pt")
+            pathlib.Path("model").write_text("same")
             return pathlib.Path.cwd()
 
-        assert torch.load(train() / "model.pt") == torch.load("model.pt") == 1
+        assert (train() / "model").read_text() == open("model").read() == "same"
     """
     launcher = [Path(sys.executable).with_name("horovodrun"), "-np", "2", sys.executable]
     ended = launch(*launcher, write_script(folder, script))
