@@ -55,13 +55,29 @@ def _wrap(patches: Patches, paths: Paths, writer: _Writer, module: ModuleType) -
         patches.wrap_everywhere(module, name, partial(_call, paths, writer))
 
 
+class _Constructor:
+    """Takes the place of a compiled class. OpenCV frees the instances of a subclass wrongly, and crashes."""
+
+    def __init__(self, kind: type, build: Callable[..., Any]) -> None:
+        self._kind, self._build = kind, build
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._build(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def __instancecheck__(self, thing: object) -> bool:
+        return isinstance(thing, self._kind)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (self._kind,)
+
+
 def _wrap_video_writer(patches: Patches, paths: Paths, cv2: ModuleType) -> None:
-    """The class is compiled, so a subclass takes its place."""
     if kind := getattr(cv2, "VideoWriter", None):
-        start = patches.wrapped(
-            kind.__init__, partial(_call, paths, _Writer("", "", 1, "filename", "replace"))
-        )
-        patches.replace(cv2, "VideoWriter", type(kind.__name__, (kind,), {"__init__": start}))
+        build = patches.wrapped(kind, partial(_call, paths, _Writer("", "", 0, "filename", "replace")))
+        patches.replace(cv2, "VideoWriter", _Constructor(kind, build))
 
 
 def _call(paths: Paths, writer: _Writer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
