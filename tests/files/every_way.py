@@ -15,12 +15,14 @@ import time
 import zipfile
 from pathlib import Path
 
+import cv2
 import h5py
 import imageio
 import joblib
 import matplotlib.figure
 import numpy as np
 import pandas as pd
+import safetensors.torch
 import torch
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -74,6 +76,13 @@ def main():
     figure.subplots().plot(numbers)
     figure.savefig(out / "plot.png")
     imageio.mimwrite(out / "video.mp4", [np.zeros((16, 16, 3), np.uint8)] * len(numbers))
+    frames = cv2.VideoWriter("out/video.avi", cv2.VideoWriter.fourcc(*"MJPG"), 10, (16, 16))
+    for _ in numbers:
+        frames.write(np.zeros((16, 16, 3), np.uint8))
+    frames.release()
+    assert isinstance(frames, cv2.VideoWriter)
+    cv2.imwrite("out/frame.png", numbers.astype(np.uint8)[None])
+    safetensors.torch.save_file({"x": torch.tensor(numbers)}, out / "agent.safetensors")
     with h5py.File(out / "data.h5", "w") as data:
         data["x"] = numbers
     with h5py.File(out / "data.h5") as data:
