@@ -83,6 +83,12 @@ def result_of(lines: Sequence[Sequence[str]], seconds: float = 1800) -> Any:
         return json.loads((launch.folder / "result.json").read_text())
 
 
+def visible_gpus() -> dict[str, str]:
+    """For a launch that is to use them. The others see none."""
+    every = ",".join(map(str, range(torch.cuda.device_count())))
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", every)}
+
+
 def own_device(how: str) -> str:
     """In a worker. One that hvdrl did not start takes the GPU that hvdrl would have given it."""
     if how == "hvdrl" or not torch.cuda.is_available():

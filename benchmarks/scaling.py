@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hvdrl.benchmarks import tables
-from hvdrl.benchmarks.launches import commands
+from hvdrl.benchmarks.launches import commands, visible_gpus
 from hvdrl.benchmarks.rounds import Entry, alternate, started
 from hvdrl.benchmarks.speed import ALONE, APART, DDP, Results, rates, threads
 
@@ -52,13 +52,9 @@ def _where(ranks: int, gpus: int) -> str:
 
 
 def _entries(workload: Workload, ranks: int, gpus: int) -> dict[str, Entry]:
-    visible = {
-        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
-    }
-
     def entry(launcher: str, how: str, count: int, env: Mapping[str, str]) -> Entry:
         lines = commands(launcher, count, workload.worker, how, *workload.arguments)
-        return Entry(lines, count, {**visible, **env})
+        return Entry(lines, count, {**visible_gpus(), **env})
 
     eager = ("horovod", "nccl", "host") if gpus else ("auto", "horovod", "nccl")
     entries = {

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hvdrl.api.models import assert_in_sync, broadcast
     from hvdrl.api.optimizer import DistributedOptimizer
     from hvdrl.api.resumable import cycle, remember, resumable
+    from hvdrl.api.scaling import scale_count, scale_rate, scale_tau
     from hvdrl.base.patches import Patches
     from hvdrl.errors import (
         CheckpointError,
@@ -52,6 +53,7 @@ _MODULES = {
     "api.models": "assert_in_sync broadcast",
     "api.optimizer": "DistributedOptimizer",
     "api.resumable": "cycle remember resumable",
+    "api.scaling": "scale_count scale_rate scale_tau",
     "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
     "host.devices": "device",

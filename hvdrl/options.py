@@ -88,6 +88,13 @@ def _goal(text: str) -> str:
     return f"max:{_text(text)}"
 
 
+def _share(text: str) -> float:
+    share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if not 0 < share < 1:
+        raise ValueError(text)
+    return share
+
+
 def _or_none(kind: Kind) -> Kind:
     return dataclasses.replace(kind, parse=lambda text: None if text.lower() == "none" else kind.parse(text))
 
@@ -102,6 +109,7 @@ _NAMES = Kind("the names of adapters, such as 'ray' or 'ray,lightning'", _names)
 _TEXT = Kind("a name", _text, keeps_case=True)
 TAGS = _or_none(Kind("a dictionary, or pairs such as 'team=rl,task=maze'", _tags, keeps_case=True))
 _GOAL = Kind("a metric's name, with 'min:' before it if less is better", _goal, keeps_case=True)
+_SHARE = Kind("a share between 0 and 1, such as 0.6 or '60%'", _share)
 _SCALE = Kind(
     "'none', 'linear', 'sqrt' or a number above 0",
     lambda text: text if text in ("none", "linear", "sqrt") else _positive(text),
@@ -153,6 +161,18 @@ class Options:
     keep_best: str | None = _option(
         None, _or_none(_GOAL), "Attach the best model, by this metric, to the run."
     )
+
+    sooner: bool = _option(False, SWITCH, "Reach the result of one process in 1/N of its steps.")
+    rollout_quorum: float | None = _option(
+        None, _or_none(_SHARE), "End an on-policy rollout once this share of the ranks has finished it."
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("batch", "timesteps"):
+            if self.sooner and getattr(self, name) == "split":
+                raise ValueError(
+                    f"sooner and {name}='split' both divide the work, so it would be divided twice. Leave one out."
+                )
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Options":

@@ -11,7 +11,7 @@ from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
 from hvdrl.adapter import Patches, Session, user_frames, warn
-from hvdrl.adapters.d3rlpy import datasets, resuming, speedups
+from hvdrl.adapters.d3rlpy import datasets, pacing, resuming, speedups
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
 
@@ -46,8 +46,10 @@ def _fitter(
     # A script may leave its own loop over `fitter` at any epoch, so there the end is found as for a plain loop.
     with (
         session.training_call() if in_fit else nullcontext(),
-        resuming.offline(algo, call.arguments) as resumption,
+        pacing.paced(algo, call.arguments) as pace,
+        resuming.offline(algo, call.arguments, pace.axis) as resumption,
     ):
+        logs.count_on(algo, pace.axis)
         for result in original(*call.args, **call.kwargs):
             if resumption.skipping:
                 logs.reach(algo, resumption.step)
@@ -57,7 +59,8 @@ def _fitter(
             if patches.active:
                 session.check()
             resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
-            yield result
+            with pace.sooner.undone():
+                yield result
             _require_job(patches)
             if patches.active:
                 logs.record_as(algo)
@@ -120,14 +123,16 @@ def _on_main(evaluator: Callable[..., float], whole: Any) -> Callable[..., float
 
 def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
     Session.current().count_samples(len(batch))
-    return original(algo, batch)
+    return pacing.update(original, algo, batch)
 
 
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
     call = _bind(logs, original, True, algo, *a, **k)
-    check_after_each_epoch(call.arguments)
-    with Session.current().training_call(), resuming.offline(algo, call.arguments):
-        original(*call.args, **call.kwargs)
+    with Session.current().training_call(), pacing.paced(algo, call.arguments) as pace:
+        logs.count_on(algo, pace.axis)
+        check_after_each_epoch(call.arguments)
+        with resuming.offline(algo, call.arguments, pace.axis):
+            original(*call.args, **call.kwargs)
     logs.save_model(algo)
 
 
@@ -150,5 +155,6 @@ def _agree_on_tokens(original: Callable[..., Any], impl: Any, batch: Any, grad_s
     """The discrete decision transformer's learning rate follows a count of the tokens in its batches."""
     own = int(batch.masks.sum())
     counts = Session.current().group.gather("count tokens", own).values()
-    impl._tokens += sum(counts) // (1 if Session.current().options.batch == "split" else len(counts)) - own
+    options = Session.current().options
+    impl._tokens += sum(counts) // (1 if options.batch == "split" or options.sooner else len(counts)) - own
     return original(impl, batch, grad_step)

@@ -3,13 +3,13 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import d3rlpy.base
 from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
 
-from hvdrl.adapter import Patches, Session
+from hvdrl.adapter import Axis, Patches, Session
 
 _LOOP_SETTINGS = (
     "n_steps",
@@ -32,6 +32,7 @@ class _Series:
     """Of that loop, if it is online."""
     first_step: int = 0
     last_step: int = 0
+    axis: Axis = field(default_factory=Axis)
 
 
 class Logs:
@@ -44,6 +45,7 @@ class Logs:
         patches.wrap(D3RLPyLogger, "__init__", self._open)
         patches.wrap(D3RLPyLogger, "add_params", self._add_params)
         patches.wrap(D3RLPyLogger, "commit", self._commit)
+        patches.wrap(D3RLPyLogger, "save_model", self._save_model)
 
     def record_as(self, algo: Any) -> None:
         """The run's records are this algorithm's from now on."""
@@ -62,6 +64,10 @@ class Logs:
             settings["env"] = getattr(getattr(env, "spec", None), "id", type(env).__name__)
         Session.current().log_params({"d3rlpy": settings})
 
+    def count_on(self, algo: Any, axis: Axis) -> None:
+        """The loop that has begun is logged in the script's steps."""
+        self._series[algo].axis = axis
+
     def reach_env_step(self, algo: Any, step: int) -> None:
         self._series[algo].env_steps = step
 
@@ -74,11 +80,16 @@ class Logs:
         if (series := self._series.get(algo)) is None:
             return 0
         done = algo.grad_step - series.grad_step if series.env_steps is None else series.env_steps
-        return max(series.last_step, series.first_step + done)
+        return max(series.last_step, series.first_step + series.axis.to_whole(done))
 
     def reach(self, algo: Any, step: int) -> None:
         """For epochs that an earlier launch has logged."""
-        self._series[algo].last_step = self._series[algo].first_step + step
+        series = self._series[algo]
+        series.last_step = series.first_step + series.axis.to_whole(step)
+
+    def _save_model(self, original: Callable[..., None], logger: D3RLPyLogger, step: int, algo: Any) -> None:
+        series = self._of_logger.get(logger)
+        original(logger, series.axis.to_whole(step) if series else step, algo)
 
     def _open(
         self, original: Callable[..., None], logger: D3RLPyLogger, /, *args: Any, **kwargs: Any
@@ -121,8 +132,10 @@ class Logs:
             buffer.clear()
             for name in dict.fromkeys(name for totals in ranks for name in totals):
                 buffer[name] = [_pooled([totals[name] for totals in ranks if name in totals])]
+        series = self._of_logger.get(logger)
+        step = series.axis.to_whole(step) if series else step
         metrics = original(logger, epoch, step)
-        if series := self._of_logger.get(logger):
+        if series:
             series.last_step = series.first_step + step
             self.record_as(series.algo())
             session.log_metrics(metrics, series.last_step)

@@ -9,7 +9,7 @@ from d3rlpy.algos import QLearningAlgoBase
 from d3rlpy.dataset import create_fifo_replay_buffer
 
 from hvdrl.adapter import Patches, Session
-from hvdrl.adapters.d3rlpy import resuming, scalers
+from hvdrl.adapters.d3rlpy import pacing, resuming, scalers
 from hvdrl.adapters.d3rlpy.fitting import check_after_each_epoch
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
@@ -38,9 +38,11 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     epochs, rest = divmod(given["n_steps"], given["n_steps_per_epoch"])
     given["n_steps_per_epoch"] = session.env_steps(given["n_steps_per_epoch"])
     given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.env_steps(rest)
-    check_after_each_epoch(given, partial(logs.reach_env_step, algo))
-    with session.training_call():
-        with resuming.online(algo, given, buffer):
+    with session.training_call(), pacing.paced(algo, given) as pace:
+        pace.scale_buffer(buffer)
+        logs.count_on(algo, pace.axis)
+        check_after_each_epoch(given, partial(logs.reach_env_step, algo))
+        with resuming.online(algo, given, buffer, pace.axis):
             original(*call.args, **call.kwargs)
         session.check()
     logs.save_model(algo)

@@ -14,15 +14,18 @@ from d3rlpy.dataset import Episode
 from d3rlpy.logging import D3RLPyLogger
 from torch.optim.lr_scheduler import LRScheduler
 
-from hvdrl.adapter import Attributes, Loop, Patches, Session
+from hvdrl.adapter import Attributes, Axis, Loop, Patches, Session
 from hvdrl.adapters.d3rlpy.learnable import Algo
 
 
 class Resumption:
     """Where one of d3rlpy's loops stands, and whether it is still passing over steps that are done."""
 
-    def __init__(self, loop: Loop, algo: Algo) -> None:
+    def __init__(self, loop: Loop, algo: Algo, axis: Axis) -> None:
         self.loop = loop
+        self.axis = axis
+        """A checkpoint counts the script's steps, which mean the same on any number of ranks."""
+        self.done = axis.to_own(loop.step)
         self.skipping = False
         self.step = 0
         self.results: list[tuple[int, dict[str, float]]] = []
@@ -66,9 +69,9 @@ class Resumption:
         self.loop.restore(things | _parts(self._algo), buffers)
 
     def before_step(self) -> None:
-        self.skipping = self.step < self.loop.step
+        self.skipping = self.step < self.done
         if not self.skipping:
-            self.loop.between_steps(self.step)
+            self.loop.between_steps(self.axis.to_whole(self.step))
         self.step += 1
 
     def unless_done(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -76,9 +79,9 @@ class Resumption:
 
 
 @contextmanager
-def _resumption(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
+def _resumption(algo: Algo, given: dict[str, Any], axis: Axis) -> Iterator[Resumption]:
     with Session.current().loop() as loop:
-        resumption = Resumption(loop, algo)
+        resumption = Resumption(loop, algo, axis)
         loop.callbacks = [
             inspect.unwrap(given[name]) for name in ("callback", "epoch_callback") if given.get(name)
         ]
@@ -86,15 +89,15 @@ def _resumption(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
             if loop.saves:
                 resumption.patch()
             yield resumption
-            loop.finish(resumption.step)
+            loop.finish(axis.to_whole(resumption.step))
         finally:
             resumption.patches.undo()
 
 
 @contextmanager
-def offline(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
+def offline(algo: Algo, given: dict[str, Any], axis: Axis) -> Iterator[Resumption]:
     """Changes the arguments of `fitter`, or of a transformer's `fit`."""
-    with _resumption(algo, given) as resumption:
+    with _resumption(algo, given, axis) as resumption:
         if resumption.loop.saves:
             given["dataset"] = _Dataset(given["dataset"], resumption)
             for name in ("callback", "epoch_callback"):
@@ -109,23 +112,23 @@ def offline(algo: Algo, given: dict[str, Any]) -> Iterator[Resumption]:
 
 
 @contextmanager
-def online(algo: Algo, given: dict[str, Any], buffer: Any) -> Iterator[None]:
+def online(algo: Algo, given: dict[str, Any], buffer: Any, axis: Axis) -> Iterator[None]:
     """`fit_online`'s count is its loop variable, so there the range can simply start later."""
 
     def steps(original: Callable[..., Any], *args: int) -> Iterator[int]:
         if len(args) == 1 or resumption.step:
             yield from original(*args)
             return
-        resumption.step = resumption.loop.step
+        resumption.step = resumption.done
         for step in original(args[0] + resumption.step, args[1]):
             resumption.before_step()
             yield step
 
-    with _resumption(algo, given) as resumption:
+    with _resumption(algo, given, axis) as resumption:
         resumption.buffer = buffer
         if resumption.loop.step and not Session.current().options.checkpoint_buffers:
             # The buffer fills again for as long as it did at first.
-            given["update_start_step"] = resumption.loop.step + max(
+            given["update_start_step"] = resumption.done + max(
                 given["update_start_step"], given["random_steps"]
             )
         module, patches = d3rlpy.algos.qlearning.base, resumption.patches

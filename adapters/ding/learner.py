@@ -27,6 +27,7 @@ class Learners:
     def _train(self, original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
         session.claim_checkpoint_options()
+        session.cannot_scale("LightZero or DI-engine")
         session.record_as(learner, attrgetter("train_iter"), _save_policy, ".pth.tar")
         every = session.options.checkpoint_every
         if every and learner not in self._schedules:

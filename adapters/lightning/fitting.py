@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from hvdrl import Preempted
-from hvdrl.adapter import Loop, Patches, Session, Shapes
+from hvdrl.adapter import Loop, Patches, Session, Shapes, Sooner
+from hvdrl.adapters.lightning import pacing
 
 _FILE = "lightning.ckpt"
 _SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
@@ -26,7 +27,10 @@ class Fitting:
         self._pl = pl
         self._loop = Loop()
         self._report_batch: Callable[[int, str], None]
+        self._sooner: Sooner
+        self._asked_for_steps = False
         patches.wrap(pl.Trainer, "fit", self._fit)
+        patches.wrap(pl.Trainer, "estimated_stepping_batches", self._estimate)
         # A strategy's hooks come after those of the callbacks and the module. One process keeps its own strategy.
         patches.wrap(pl.strategies.Strategy, "load_model_state_dict", self._load)
         patches.wrap(pl.strategies.Strategy, "on_train_start", self._start)
@@ -41,7 +45,15 @@ class Fitting:
         call = inspect.signature(original).bind(trainer, *a, **k)
         session.whole_steps("Lightning")
         session.record_as(call.arguments["model"], _step, _save, ".ckpt")
-        with session.training_call(), session.loop() as self._loop, tempfile.TemporaryDirectory() as folder:
+        with (
+            session.training_call(),
+            session.loop() as self._loop,
+            session.sooner() as self._sooner,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            self._asked_for_steps = False
+            if self._sooner.factor > 1:
+                pacing.scale(self._sooner, trainer, call.arguments["model"])
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
                 path.write_bytes(saved)
@@ -55,6 +67,10 @@ class Fitting:
                 ) from None
             finally:
                 self._loop = outer
+
+    def _estimate(self, original: Callable[..., Any], trainer: Any) -> Any:
+        self._asked_for_steps = True
+        return original(trainer)
 
     def _load(self, original: Callable[..., None], strategy: Any, /, *a: Any, **k: Any) -> None:
         """Another job's checkpoint is refused before Lightning trips over it."""
@@ -72,7 +88,10 @@ class Fitting:
             self._report_batch(sum(own) * times, parts)
         for callback in trainer.checkpoint_callbacks:
             session.note("models", str(getattr(callback, "dirpath", None)))
-        settings = {name: getattr(trainer, name) for name in _SETTINGS}
+        if self._sooner.factor > 1:
+            pacing.require_scaled(self._sooner, trainer, self._asked_for_steps)
+        with self._sooner.undone():
+            settings = {name: getattr(trainer, name) for name in _SETTINGS}
         module = {"module": type(trainer.model).__name__, **trainer.model.hparams}
         session.log_params({"lightning": {**module, "trainer": settings}})
         self._loop.callbacks = [trainer.lightning_module, *trainer.callbacks]

@@ -39,6 +39,7 @@ def _set_up(original: Callable[..., None], algorithm: Any, config: Any) -> None:
     outputs.record_as(algorithm)
     session.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
     session.whole_steps("RLlib")
+    session.cannot_scale("RLlib")
     settings = {
         key: v for key, v in vars(config).items() if isinstance(v, (int, float, str)) and key[0] != "_"
     }

@@ -1,7 +1,9 @@
 """`learn`: every rank takes as many environment steps as the others, and the same decisions."""
 
+import inspect
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,8 +15,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import hvdrl
 from hvdrl.adapter import Loop, Patches, Session
-from hvdrl.adapters.sb3 import resuming, settings
-from hvdrl.adapters.sb3.steering import Steering, record_as
+from hvdrl.adapters.sb3 import pacing, resuming, settings
+from hvdrl.adapters.sb3.rollouts import Cutting
+from hvdrl.adapters.sb3.steering import Call, Steering, record_as
 
 _WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
 
@@ -25,9 +28,14 @@ class Learning:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._patched: set[type] = set()
-        self._loop = Loop()
+        self._calls: list[Call] = []
         for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
             patches.wrap(kind, "learn", self._learn)
+        patches.when_imported(
+            "sb3_contrib.ppo_mask.ppo_mask",
+            lambda module: patches.wrap(module.MaskablePPO, "learn", self._learn),
+        )
+        patches.wrap(BaseAlgorithm, "save", self._save)
         patches.wrap(BaseAlgorithm, "__init__", self._construct)
         patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
         patches.wrap(BaseAlgorithm, "_update_info_buffer", _count_episodes)
@@ -39,15 +47,31 @@ class Learning:
         original(model, *args, **kwargs)
 
     def _learn(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outer = self._loop
+        session, on_policy = Session.current(), isinstance(model, OnPolicyAlgorithm)
+        arguments = inspect.signature(original).bind(model, *args, **kwargs)
+        arguments.apply_defaults()
         record_as(model)
         try:
-            with Session.current().training_call(), Session.current().loop() as self._loop:
-                return original(model, *args, **kwargs)
+            with session.training_call(), session.loop() as loop, ExitStack() as stack:
+                call = Call(model, loop, stack.enter_context(session.sooner(on_policy)))
+                if call.sooner and call.sooner.factor > 1:
+                    pacing.scale(call.sooner, model, arguments.arguments)
+                if on_policy and (rollouts := session.rollouts()):
+                    stack.callback((patches := Patches()).undo)
+                    call = call._replace(cutting=Cutting(rollouts, model, patches))
+                self._calls.append(call)
+                stack.callback(self._calls.pop)
+                return original(*arguments.args, **arguments.kwargs)
         finally:
-            self._loop = outer
             if Steering.calling:  # This was a training inside another's callback.
                 Steering.calling.record()
+
+    def _save(self, original: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            for call in self._calls:
+                if call.model is model and call.sooner:
+                    stack.enter_context(call.sooner.undone())
+            original(model, *args, **kwargs)
 
     def _set_up(
         self,
@@ -71,11 +95,17 @@ class Learning:
             self._wrap_once(type(model.replay_buffer), "sample", partial(_sample, type(model.replay_buffer)))
         session.attach({name: model})
         total, steps = original(model, session.env_steps(total_timesteps), callback, *args, **kwargs)
-        session.log_params({"sb3": settings.describe(model, total_timesteps)})
+        if self._calls and self._calls[-1].model is model:
+            call = self._calls[-1]
+        else:  # A subclass has a `learn` of its own.
+            call = Call(model, Loop())
+            session.cannot_scale(f"{name}.learn")
+        with call.sooner.undone() if call.sooner else nullcontext():
+            session.log_params({"sb3": settings.describe(model, total_timesteps)})
         if model.logger.dir and model.tensorboard_log:
             session.note("logs", model.logger.dir)
-        steering = Steering(model, steps, self._loop, may_stop=callback is not None)
-        if self._loop.saves and resuming.restore(self._loop, model, list(steering.callbacks())):
+        steering = Steering(call, steps, may_stop=callback is not None)
+        if call.loop.saves and resuming.restore(call.loop, model, list(steering.callbacks())):
             start = model.num_timesteps
             refilling = range(start, min(total, start + max(model.learning_starts, model.batch_size)))
             self._patches.wrap(type(model), "train", partial(_wait_for_buffer, weakref.ref(model), refilling))

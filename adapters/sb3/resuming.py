@@ -60,6 +60,7 @@ class _Buffer(Attributes):
         """The episodes that were under way end here, so that nothing is drawn across the gap."""
         super().load_state_dict(state)
         buffer: Any = self.owner
+        buffer.buffer_size = len(buffer.rewards)  # Under `sooner` it is a rank's share.
         if hasattr(buffer, "truncate_last_trajectory"):
             buffer.truncate_last_trajectory()
         elif getattr(buffer, "n_steps", 1) > 1:

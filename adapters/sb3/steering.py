@@ -2,15 +2,26 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from hvdrl.adapter import Loop, Session
+from hvdrl.adapter import Loop, Session, Sooner
+from hvdrl.adapters.sb3.pacing import Callbacks
+from hvdrl.adapters.sb3.rollouts import Cutting
 
 _POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
 _SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
+
+
+class Call(NamedTuple):
+    """One call of `learn`."""
+
+    model: Any
+    loop: Loop
+    sooner: Sooner | None = None
+    cutting: Cutting | None = None
 
 
 class Steering:
@@ -19,8 +30,11 @@ class Steering:
     calling: ClassVar["Steering | None"] = None
     """The one whose script's `on_step` is running."""
 
-    def __init__(self, model: Any, callback: Any, loop: Loop, may_stop: bool) -> None:
-        self._loop = loop
+    def __init__(self, call: Call, callback: Any, may_stop: bool) -> None:
+        model, self._loop, sooner, self._cutting = call
+        self._factor = sooner.factor if sooner else 1
+        jumps = self._factor > 1 or self._cutting
+        self._jumping = Callbacks(sooner, model, callback) if sooner and jumps else None
         self._first_step = model.num_timesteps
         self._model = model
         self._callback = callback
@@ -45,20 +59,30 @@ class Steering:
         self._loop.between_steps(self._model.num_timesteps - self._first_step)
         self._in_rollout = 0
         self._callback.on_rollout_start()
+        if self._cutting:
+            self._cutting.begin()
 
     def on_step(self) -> bool:
         """In an on-policy rollout ranks do not wait for each other: a stop reaches them at its last step."""
+        self._in_rollout += 1
+        self._unpooled += 1
+        left = self._model.n_steps - self._in_rollout if self._on_policy else 0
+        at_end = self._cutting.is_over(self._in_rollout) if self._cutting else not left
         outer, Steering.calling = Steering.calling, self
         try:
-            go_on = bool(self._callback.on_step())
+            if (
+                self._jumping
+            ):  # A rollout that is cut short counts as whole, so the ranks' counters stay equal.
+                go_on = self._jumping.call(self._factor * (1 + left * at_end))
+            else:
+                go_on = bool(self._callback.on_step())
         finally:
             Steering.calling = outer
         self._session.count_env_steps(self._model.n_envs)
-        self._in_rollout += 1
-        self._unpooled += 1
         if self._stopped:
             return False
-        at_end = not self._on_policy or self._in_rollout == self._model.n_steps
+        if self._cutting and (at_end or not go_on):
+            self._cutting.finish()
         return self.agree(go_on) if self._may_stop and (at_end or not go_on) else True
 
     def agree(self, go_on: bool) -> bool:
@@ -72,6 +96,8 @@ class Steering:
         return not self._stopped
 
     def on_rollout_end(self) -> None:
+        if self._cutting:
+            self._cutting.end()
         if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
             self._unpooled = 0
             self._session.pool()
@@ -81,6 +107,8 @@ class Steering:
 
     def on_training_end(self) -> None:
         self._release_kl_limit()
+        if self._cutting:
+            self._cutting.end()
         self._session.check()
         self._loop.finish(self._model.num_timesteps - self._first_step)
         self._callback.on_training_end()

@@ -15,6 +15,7 @@ from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Tra
 
 import hvdrl
 from hvdrl.adapter import Patches, Session
+from hvdrl.adapters.tianshou import pacing
 from hvdrl.adapters.tianshou.data import own_episodes
 
 _POOL_EVERY = 500  # Environment steps.
@@ -37,7 +38,10 @@ class Trainers:
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
-        with session.training_call():
+        with session.training_call(), session.sooner(isinstance(trainer, OnPolicyTrainer)) as sooner:
+            if sooner.factor > 1:
+                _describe(trainer)
+                pacing.scale(sooner, trainer)
             result = original(trainer, *args, **kwargs)
             session.check()
         session.log_file("model.pt", partial(_save, trainer.algorithm))
@@ -94,10 +98,8 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     session, algorithm, params = Session.current(), trainer.algorithm, trainer.params
     _require_supported(algorithm)
     name = type(algorithm).__name__
-    running = weakref.ref(trainer)
-    session.record_as(algorithm, lambda _: getattr(running(), "_env_step", 0), _save, ".pt")
-    settings = {key: value for key, value in vars(params).items() if isinstance(value, (int, float, str))}
-    session.log_params({"tianshou": {"type": name, **settings}})
+    _describe(trainer)
+    session.cannot_scale("a Tianshou trainer that is not started by run()")
     if isinstance(trainer, OnPolicyTrainer) and (
         size := params.batch_size or params.collection_step_num_env_steps
     ):
@@ -110,6 +112,16 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     else:
         session.attach({name: algorithm})
     original(trainer, *args, **kwargs)
+
+
+def _describe(trainer: Any) -> None:
+    """The run keeps the first values that it hears, which are the configured ones."""
+    session, running = Session.current(), weakref.ref(trainer)
+    session.record_as(trainer.algorithm, lambda _: getattr(running(), "_env_step", 0), _save, ".pt")
+    settings = {
+        key: value for key, value in vars(trainer.params).items() if isinstance(value, (int, float, str))
+    }
+    session.log_params({"tianshou": {"type": type(trainer.algorithm).__name__, **settings}})
 
 
 def _save(algorithm: Any, path: str) -> None:

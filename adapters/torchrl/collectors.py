@@ -34,6 +34,7 @@ def install_envs(patches: Patches, envs: ModuleType) -> None:
 
 
 def _share_frames(original: Callable[..., None], collector: Any, /, *args: Any, **kwargs: Any) -> None:
+    Session.current().cannot_scale("TorchRL")
     total, batch = kwargs.get("total_frames"), kwargs.get("frames_per_batch", 1)
     if total is not None and total > 0:
         kwargs["total_frames"] = Session.current().env_steps(

@@ -5,13 +5,16 @@
 
 from hvdrl.adapter.adapter import Adapter
 from hvdrl.adapter.conformance import check_conformance
+from hvdrl.adapter.rollouts import Rollouts
 from hvdrl.adapter.session import Session
+from hvdrl.adapter.sooner import Sooner
 from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.frames import user_frames
 from hvdrl.base.messages import warn
 from hvdrl.base.patches import Patches
 from hvdrl.base.source import guarded_by_rank
 from hvdrl.comm.group import Group
+from hvdrl.data.axis import Axis
 from hvdrl.data.streams import derive as derive_seed
 from hvdrl.host.cuda import prepare_thread
 from hvdrl.report.names import as_number
@@ -24,13 +27,16 @@ from hvdrl.sync.normalisers import merge as merge_moments
 __all__ = [
     "Adapter",
     "Attributes",
+    "Axis",
     "Group",
     "Loop",
     "Moments",
     "Patches",
+    "Rollouts",
     "Schedule",
     "Session",
     "Shapes",
+    "Sooner",
     "as_number",
     "check_conformance",
     "derive_seed",

@@ -11,10 +11,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from hvdrl.adapter.rollouts import Rollouts
+from hvdrl.adapter.sooner import Sooner
 from hvdrl.base.frames import call_site
 from hvdrl.comm import world
 from hvdrl.comm.group import Group
-from hvdrl.data import shards
+from hvdrl.data import pace, shards
 from hvdrl.errors import UnsupportedError
 from hvdrl.files import scope
 from hvdrl.files.paths import Paths, Use
@@ -211,6 +213,26 @@ class Session:
         """
         if self._job.ranks:
             self._job.ranks.workers.add_kind(kind, call)
+
+    # Finishing sooner
+
+    def sooner(self, on_policy: bool = False) -> Sooner:
+        """Open it around a training, and scale through it all that the library counts in steps."""
+        own = self._job.pace
+        rates = pace.Rates(pace.rate_factor(self.options, own.factor, on_policy), self._job.state.turns)
+        return Sooner(own, rates)
+
+    def cannot_scale(self, library: str) -> None:
+        """Report a training that the adapter does not scale. `sooner` refuses it, unless the script scales it."""
+        self._job.pace.library = library
+
+    def rollouts(self) -> Rollouts | None:
+        """For an on-policy training. It is None unless `rollout_quorum` is set and there are other ranks."""
+        job, share = self._job, self.options.rollout_quorum
+        if not (share and job.world and job.engine and self.distributed):
+            return None
+        job.budget.cuts_rollouts = True
+        return Rollouts(job.world.quorum, job.engine.reducer, share, job.group.size)
 
     # One record
 

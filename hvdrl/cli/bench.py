@@ -3,6 +3,7 @@
 import importlib
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -12,6 +13,7 @@ from hvdrl.install.target import require_horovod
 _BENCHMARKS = {
     "d3rlpy": ("speed.d3rlpy", ["d3rlpy"]),
     "actor-critic": ("speed.actor_critic", []),
+    "sooner": ("sooner.run", ["d3rlpy", "stable_baselines3", "Box2D", "pygame"]),
     "scaling": ("scaling.run", ["d3rlpy"]),
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
@@ -24,20 +26,61 @@ _BENCHMARKS = {
 }
 
 
+_ROUNDS = {"sooner": 5, "script": 2}
+
+
+class _Names(click.Choice):
+    """With --script, the words are the script's arguments."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return (
+            value if ctx and isinstance(ctx.params.get("script"), str) else super().convert(value, param, ctx)
+        )
+
+
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(list(_BENCHMARKS)))
+@click.argument("names", nargs=-1, type=_Names(list(_BENCHMARKS)))
 @click.option("-np", "--num-proc", "ranks", type=click.IntRange(min=2), default=2, show_default=True)
 @click.option(
-    "--rounds", type=click.IntRange(min=1), default=20, show_default=True, help="Of each contender."
+    "--rounds",
+    type=click.IntRange(min=1),
+    help="Of each contender.  [default: 20; 5 seeds for sooner; 2 for a script]",
 )
 @click.option(
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."
 )
-def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -> None:
+@click.option(
+    "--script",
+    type=click.Path(exists=True, dir_okay=False),
+    is_eager=True,
+    help="Time this script on 1, 2, 4 ... ranks, up to -np. Its arguments follow `--`.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=0, min_open=True),
+    default=20,
+    show_default=True,
+    help="Of the script's training, in each round.",
+)
+def bench(
+    names: tuple[str, ...],
+    ranks: int,
+    rounds: int | None,
+    plots: Path | None,
+    script: str | None,
+    seconds: float,
+) -> None:
     """Measure hvdrl on this machine. Without names: beside DDP, Horovod and plain processes.
 
-    Only scaling and prefetch use GPUs.
+    Only scaling, prefetch and a script use GPUs.
     """
+    if script:
+        if plots:
+            raise click.UsageError("--script draws no plot. Leave out --plots.")
+        require_horovod()
+        timer = importlib.import_module("hvdrl.benchmarks.script")
+        timer.run(script, list(names), ranks, rounds or _ROUNDS["script"], seconds)
+        return
     names = names or (("d3rlpy", "actor-critic") if find_spec("d3rlpy") else ("actor-critic",))
     require_horovod()
     needed = {library for name in names for library in _BENCHMARKS[name][1]} | (
@@ -52,4 +95,6 @@ def bench(names: tuple[str, ...], ranks: int, rounds: int, plots: Path | None) -
     for name in names:
         module, _, function = _BENCHMARKS[name][0].partition(".")
         click.echo(f"Running the {name} benchmark. Keep the machine otherwise idle.", err=True)
-        getattr(importlib.import_module(f"hvdrl.benchmarks.{module}"), function)(ranks, rounds, plots)
+        getattr(importlib.import_module(f"hvdrl.benchmarks.{module}"), function)(
+            ranks, rounds or _ROUNDS.get(name, 20), plots
+        )

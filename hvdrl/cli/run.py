@@ -73,8 +73,8 @@ def run(
     hosts = Hosts(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Hosts)})
     place = placement()
     try:
-        Options.from_environment()
         options = parse_arguments({name: value for name, value in flags.items() if value is not None})
+        dataclasses.replace(Options.from_environment(), **options)
         slots = sum(hosts.slots.values())
         if place.launcher == "none":
             ranks = ranks or slots or hosts.min_np or _gpu_count() or 1

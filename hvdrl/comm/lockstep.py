@@ -75,6 +75,7 @@ class Lockstep(Group):
         """Set once another rank has failed. Every call raises it until the job has ended."""
         self.raises_flag: Callable[[], bool] = bool
         """Asked for each header, which so tells the other ranks one bit at no cost."""
+        self.while_waiting: Callable[[], object] = int
         self._rows: Rows = []
         self._watchdog = watchdog
         self._busy = threading.Lock()
@@ -209,6 +210,7 @@ class Lockstep(Group):
     def reset(self) -> None:
         """Forget the job that has just ended."""
         self.failure = None
+        self.while_waiting = int
         self.active = list(range(self.size))
         self.uneven_sums = 0
 
@@ -242,6 +244,7 @@ class Lockstep(Group):
                 waited = perf_counter() - start
                 if waited > 0.05:
                     self._watchdog.still_waiting(waited, what)
+                self.while_waiting()
                 self.control.pause(waited)
         self.seconds_waiting += perf_counter() - start
 

@@ -13,6 +13,7 @@ from hvdrl.base.frames import call_site
 from hvdrl.comm import elastic, library, process_group, routes
 from hvdrl.comm.group import Group
 from hvdrl.comm.lockstep import Lockstep
+from hvdrl.comm.quorum import Quorum
 from hvdrl.comm.transports import (
     Advising,
     HorovodTransport,
@@ -91,6 +92,7 @@ class World:
         self.watchdog.advice = advice if self._gpu else ""
         self.lockstep = Lockstep(place, control, self.watchdog)
         self.lockstep.route, self.lockstep.no_capture = self._transport_for, self.route.no_capture
+        self.quorum = Quorum(self.lockstep, self._channel("quorum"))
 
     def configure(self, options: Options) -> None:
         devices.check_hardware(self.hardware, options.share_gpus)

@@ -16,6 +16,9 @@ class Budget:
         self._report = report
         self.announces = True
         """Whether the first batch is the one to report. An adapter that knows better calls `announce`."""
+        self.divides_passes = False
+        """Whether a loader's passes are dealt out, so that an epoch has fewer steps."""
+        self.cuts_rollouts = False
         self._batch_known = self._steps_known = self._has_adapter = False
 
     def batch(self, configured: int, by_loader: bool = False) -> int:
@@ -71,6 +74,12 @@ class Budget:
         """Whether `timesteps` has had nothing to divide so far."""
         return self._state.options.timesteps == "split" and not self._steps_known
 
+    @property
+    def saves_time(self) -> bool:
+        """Whether a rank has less to do than one process would."""
+        options = self._state.options
+        return options.sooner or "split" in (options.batch, options.timesteps) or self.divides_passes
+
     def require_honoured(self) -> None:
         """At the first step: an option that nothing has acted on must not pass in silence.
 
@@ -81,6 +90,11 @@ class Budget:
             raise UnsupportedError(
                 f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
                 "the batch, and this step used neither. Draw batch_size // hvdrl.size() samples yourself."
+            )
+        if options.rollout_quorum and not self.cuts_rollouts:
+            raise UnsupportedError(
+                f"{call_site()}: rollout_quorum needs an adapter that can end a rollout early, as that of "
+                "Stable-Baselines3 can for its on-policy algorithms, and this step is in none. Leave the option out."
             )
         if self.steps_ignored and not self._has_adapter:
             raise UnsupportedError(

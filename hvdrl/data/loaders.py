@@ -205,6 +205,7 @@ class Loaders:
                 "was built. Take len(loader) after that, and the ranks divide each pass"
             )
             return dealing.deal_rounds(order, ranks)[group.position]
+        self._budget.divides_passes = True
         if whole_batches:
             self._around.note(
                 f"{known.name} is in order and may carry state, so each rank gets one stretch of it"

@@ -18,6 +18,7 @@ from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
 from hvdrl.data.extent import Stack
 from hvdrl.data.loaders import Loaders
+from hvdrl.data.pace import Pace
 from hvdrl.data.seeds import Seeds
 from hvdrl.errors import Failure, UnsupportedError
 from hvdrl.files.files import Files
@@ -30,6 +31,7 @@ from hvdrl.options import Options
 from hvdrl.report.best import Best
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
+from hvdrl.report.verdict import Scale
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
 from hvdrl.sync.engine import Engine
@@ -55,6 +57,7 @@ class Job:
         if isinstance(self.run, SpooledRun):
             self.run.on_metric = self._best.watch
         self.budget = Budget(self.state, self.reports.batch)
+        self.pace = Pace(self.state, self.reports.scaled, speaks=self.group.rank == 0)
         self.ranks: Ranks | None = None
         self.engine: Engine | None = None
         self.trainings: Trainings | None = None
@@ -113,6 +116,7 @@ class Job:
             "tracking": self.run.opened or not state.options.tracking,
             **dict.fromkeys(["run_name", "experiment", "tags"], self.run.opened),
             "compression": state.training,
+            "sooner": self.pace.rates is not None,
             **dict.fromkeys(["disable_adapters", "file_overlay"], True),
             **dict.fromkeys(["checkpoint_dir", "resume"], bool(state.options.checkpoint_dir)),
         }
@@ -207,7 +211,9 @@ class Job:
         if self.group.rank == 0:
             versions.warn_of_untested_torch()
         note = self.reports.summary.note
-        owner = Owner(self.state, note, self._registry.is_local, self._on_first_step, self._checked)
+        owner = Owner(
+            self.state, note, self._registry.is_local, self._on_first_step, self._checked, self.pace.lr_factor
+        )
         if self.automatic:
             self.ranks = ranks = AutomaticRanks(
                 connection, owner, self._distributing, self.patches, self.budget, outside
@@ -252,7 +258,7 @@ class Job:
             if not self._stepped:
                 self._stepped = True
                 self.checkpoints.require_honoured()
-                self.reports.start([optimizer], self.state.samples)
+                self.reports.start([optimizer])
         elif not self._stepped:
             self._stepped = True
 
@@ -265,7 +271,12 @@ class Job:
         self.budget.require_honoured()
         self.checkpoints.require_honoured()
         self.ranks.audit.sameness.compare_first()
-        self.reports.start(self.ranks.engine.optimizers(), self.state.samples)
+        if self.automatic and not self.budget.saves_time:
+            self.reports.summary.note(
+                "speed",
+                "each rank takes all of the script's steps, so the job will not end earlier; with --sooner it does",
+            )
+        self.reports.start(self.ranks.engine.optimizers())
 
     def _pooled(self) -> None:
         for merge in self.on_pool:
@@ -276,7 +287,14 @@ class Job:
         self._pooled()
         if self.files:
             self.files.tidy()
-        self.reports.speed.report(self.state.steps, self.state.samples)
+        self.reports.speed.report()
+        if self.engine and (scales := self.engine.noise.pool()):
+            self.run.own_metrics({"hvdrl/noise_scale": scales})
+
+    def _conclude(self) -> None:
+        found = self.engine.noise.estimates() if self.engine else {}
+        scales = {name: Scale(estimate.scale, estimate.is_bound) for name, estimate in found.items()}
+        self.reports.conclude(self.engine.checks if self.engine else 0, scales)
 
     def _finish(self, expected_work: bool) -> None:
         if self.engine:
@@ -297,6 +315,7 @@ class Job:
         self._best.warn_if_unused()
         if self.files:
             self.files.finish()
+        self._conclude()
         if self.ranks:
             self.ranks.audit.findings.repeat()
         if self.trainings:  # Last, so that the other ranks hear of a warning that a filter has made an error.

@@ -33,6 +33,7 @@ class Owner(NamedTuple):
     is_local: Callable[[Any], bool]
     first_step: Callable[[Iterable[Any]], None]
     checked: Callable[[], None]
+    lr_factor: Callable[[Optimizer, bool], float]
 
 
 class Ranks:
@@ -57,6 +58,7 @@ class Ranks:
             note=owner.note,
             own_gradients=self.audit.sameness.note,
             is_local=owner.is_local,
+            lr_factor=owner.lr_factor,
         )
         self.engine = Engine(world.lockstep, owner.state, events, self.statistics, self.automatic)
         install.steps(distributing, self.engine, self.audit.sameness)

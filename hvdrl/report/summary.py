@@ -25,6 +25,10 @@ class Summary:
         """Print a line at once, since no step may follow."""
         self._print([(topic, text)])
 
+    def conclude(self, lines: dict[str, str]) -> None:
+        if lines:
+            self._print(list(lines.items()))
+
     def show(self, first: dict[str, str], last: dict[str, str]) -> None:
         self._shown = True
         self._print([*first.items(), *self._lines, *last.items()])

@@ -21,6 +21,7 @@ from hvdrl.sync.clipping import Clipping
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.flat import FlatGradients
+from hvdrl.sync.noise import Noise
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
 from hvdrl.sync.statistics import Statistics
@@ -54,6 +55,8 @@ class Events:
     own_gradients: Callable[[FlatGradients, list[Any]], None]
     is_local: Callable[[Any], bool]
     """Not an event: whether a module holds a rank's own state, and is no part of the model."""
+    lr_factor: Callable[[Optimizer, bool], float]
+    """Nor this: what an optimizer's rate is multiplied by in its next step, with or without a ramp."""
 
 
 class Engine:
@@ -71,7 +74,7 @@ class Engine:
         self._count = 0
         self._warned_of_settings = False
         self._looked_around = False
-        self._checked_at = 0
+        self._checked_at = self.checks = 0
         self.newest_optimizer_step = 0
         """The step at which the newest optimizer was built. The early checks count from it."""
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
@@ -79,7 +82,8 @@ class Engine:
         self.tuning = StepTuning()
         self.discovery = Discovery(events.is_local) if automatic else None
         self.replicas = Replicas(lockstep, self.discovery, statistics)
-        self.reducer = Reducer(lockstep, state, self.replicas.name, events.own_gradients)
+        self.noise = Noise(lockstep, self.replicas.names)
+        self.reducer = Reducer(lockstep, state, self.replicas.name, events.own_gradients, self.noise)
         self.clipping = Clipping(self.reducer, self.optimizers, self.track)
 
     def optimizers(self) -> list[Optimizer]:
@@ -204,6 +208,7 @@ class Engine:
         self.replicas.check(when)
         log.debug("check: the ranks hold one model %s", when)
         self._held, self._checked_at = [{}, self._held[0]], self._state.steps
+        self.checks += 1
         self._events.checked()
 
     def close(self) -> None:
@@ -229,13 +234,15 @@ class Engine:
         tracked = self.track(optimizer)
         if tracked is None:
             return None
-        if not self.reducer.capture:
+        captured = self.reducer.capture is not None  # A graph would keep the ramp's present value.
+        if not captured:
             self._events.stepping(optimizer)
+        lr_factor = self._events.lr_factor(optimizer, not captured)
         if closure is None:
             self._synchronize(optimizer, tracked)
         else:  # An optimizer may read its settings before it calls the closure.
             self._agree_on_settings(optimizer, tracked)
-        self.tuning.apply(optimizer, self._state.options.lr_factor(self._lockstep.size), tracked.foreach)
+        self.tuning.apply(optimizer, lr_factor, tracked.foreach)
         if closure is None:
             return None
 

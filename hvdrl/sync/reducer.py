@@ -18,7 +18,7 @@ from hvdrl.comm.lockstep import NO_NOTES, Lockstep, Summed
 from hvdrl.comm.transports import Rows
 from hvdrl.errors import UnsupportedError
 from hvdrl.host import cuda
-from hvdrl.sync import finite
+from hvdrl.sync import finite, noise
 from hvdrl.sync.capture import Capture
 from hvdrl.sync.flat import SPARSE, FlatGradients
 
@@ -51,10 +51,14 @@ class Reducer:
         state: JobState,
         name: Callable[[Tensor | None], str],
         own_gradients: Callable[[FlatGradients, list[Any]], None],
+        meter: noise.Noise,
     ) -> None:
         """`own_gradients` sees them before each average, with the sum of each buffer that is on the host."""
         self.count = 0
         """How many sets of buffers there have been. A set's number is part of its headers."""
+        self.weight: float | None = None
+        """What this rank's gradient counts for, while the ranks' differ. Their mean is 1."""
+        self._noise = meter
         self._state = state
         self._own_gradients = own_gradients
         self._lockstep = lockstep
@@ -153,8 +157,15 @@ class Reducer:
         def load() -> list[Tensor]:
             if not needed:  # Another rank has gone through one more backward pass.
                 gradients.gather(params)
+            for buffer in gradients.buffers if self.weight else ():
+                buffer.flat.mul_(self.weight)
             return [buffer.load(lockstep.size) for buffer in gradients.buffers]
 
+        step = self._state.steps
+        measured = (
+            stale and noise.is_measured(step) and gradients.buffers and not (self.weight or self.capture)
+        )
+        length = noise.square(gradients) if measured else None
         start, waited = perf_counter(), lockstep.seconds_waiting
         done, rows = self._sum(f"{what} (shapes {gradients.layout})", load, needed, own)
         if done:
@@ -166,6 +177,8 @@ class Reducer:
         notes = Notes(done, False, False, own[-1]) if rows.count(own) == len(rows) else Notes.of(done, rows)
         if not done:
             return notes
+        if length is not None:
+            self._noise.note(gradients, step, length, noise.square(gradients))
         if notes.kinds_differ:
             everyone = lockstep.gather("say which gradients exist", kinds).values()
             kinds = bytes(map(max, zip(*everyone, strict=True)))

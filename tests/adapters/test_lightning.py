@@ -12,10 +12,11 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import hvdrl
+from hvdrl.data.pace import RAMP
 from tests.support import tracking
 from tests.support.models import assert_distinct, assert_same_everywhere, joined, mlp, samples
 from tests.support.processes import WITHOUT_HVDRL, hvdrl_run, write_script
-from tests.support.watching import every_step_compared
+from tests.support.watching import every_step_compared, rates_at_each_step
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*(many workers|smaller than the logging|LeafSpec).*"),
@@ -317,3 +318,35 @@ def test_an_unedited_script_is_preempted_and_resumes(launch, folder):
     load = "from train import Model; print({Model.load_from_checkpoint(f).net.bias.item() for f in sys.argv[1:]})"
     loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + load, *files)
     assert (loaded.code, len(files), loaded.out.count(",")) == (0, 3, 0), loaded
+
+
+def with_schedule(length):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, length(self.trainer))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    return module_of(lightning(), configure_optimizers=configure_optimizers)
+
+
+@on_ranks(2, via=["mpi"], sooner=True)
+def test_sooner_divides_the_trainers_counts():
+    trainer = trainer_of(lightning(), max_steps=20, max_epochs=None)
+    with rates_at_each_step() as used:
+        trainer.fit(
+            with_schedule(lambda trainer: trainer.estimated_stepping_batches), DataLoader(samples(0, 3, 0))
+        )
+    assert (trainer.global_step, trainer.max_steps) == (10, 20)
+    assert [*used.values()] == [
+        pytest.approx([0.1 * (1 - step / 10) * (1 + step / RAMP) for step in range(10)])
+    ]
+
+
+@on_ranks(2, via=["mpi"], sooner=True)
+def test_sooner_refuses_what_it_cannot_see():
+    model, loader = with_schedule(lambda trainer: 20), DataLoader(samples(0, 3, 0))
+    with pytest.raises(hvdrl.UnsupportedError, match="a scheduler with interval='step'"):
+        trainer_of(lightning()).fit(model, loader)
+    model.sync_rate = 10
+    with pytest.raises(hvdrl.UnsupportedError, match="Module's own sync_rate"):
+        trainer_of(lightning()).fit(model, loader)

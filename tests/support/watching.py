@@ -1,9 +1,10 @@
 """Compares the ranks at every optimizer step, whatever loop takes it."""
 
+from collections import defaultdict
 from contextlib import contextmanager
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tests.support.models import assert_same_everywhere
 
@@ -24,3 +25,13 @@ def every_step_compared(at_least=2):
     with register_optimizer_step_post_hook(compare):
         yield stepped
     assert len(stepped) >= at_least
+
+
+@contextmanager
+def rates_at_each_step():
+    """Yields the learning rates that each optimizer has stepped with."""
+    used = defaultdict(list)
+    with register_optimizer_step_pre_hook(
+        lambda optimizer, *_: used[optimizer].append(optimizer.param_groups[0]["lr"])
+    ):
+        yield used

@@ -7,6 +7,7 @@ import torch
 from tianshou import algorithm as ts
 from tianshou import trainer
 from tianshou.algorithm.algorithm_base import OfflineAlgorithm, OnPolicyAlgorithm
+from tianshou.algorithm.optim import LRSchedulerFactoryLinear
 from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, SubprocVectorEnv, VectorEnvNormObs
 
@@ -131,3 +132,30 @@ def test_one_process_is_the_plain_library(name):
         return list(train(name)[0].parameters()), np.random.rand()
 
     torch.testing.assert_close(hvdrl.distribute(seeded, tracking=False)(), seeded(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(via=["mpi"], sooner=True)
+def test_sooner_off_policy():
+    algorithm, seen = RECIPES["DQN"][1](), []
+    source = Collector(algorithm, DummyVectorEnv([TASKS["discrete"]] * 2), VectorReplayBuffer(48, 2))
+    with every_step_compared() as stepped:
+        run(
+            algorithm,
+            source,
+            epoch_num_steps=64,
+            training_fn=lambda _, step: seen.append((step, algorithm.target_update_freq)),
+        )
+    assert (len(stepped), len(source.buffer), algorithm.target_update_freq) == (8, 24, 3)
+    assert seen == [(0, 2), (32, 2), (64, 2), (96, 2)]
+
+
+@pytest.mark.ranks(via=["mpi"], sooner=True)
+@pytest.mark.parametrize(("rollout", "steps"), [(128, 32), (16, 32)])
+def test_sooner_on_policy_ends_its_schedule(rollout, steps):
+    algorithm = RECIPES["PPO"][1]()
+    optimizer = algorithm.optim._optim
+    algorithm.lr_schedulers.append(LRSchedulerFactoryLinear(2, 256, rollout).create_scheduler(optimizer))
+    source = collector(algorithm, DummyVectorEnv([TASKS["discrete"]] * 2))
+    with every_step_compared() as stepped:
+        run(algorithm, source, epoch_num_steps=256, collection_step_num_env_steps=rollout)
+    assert (source.collect_step, len(stepped), optimizer.param_groups[0]["lr"]) == (256, steps, 0)

@@ -1,0 +1,116 @@
+"""`sooner`: d3rlpy's loop takes a rank's own steps, while its logs, files and callbacks count the script's."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from d3rlpy.dataset import FIFOBuffer
+
+from hvdrl.adapter import Axis, Session, Sooner
+from hvdrl.adapters.d3rlpy.learnable import Algo
+
+_running: weakref.WeakKeyDictionary[Any, "Pacing"] = weakref.WeakKeyDictionary()
+
+
+class Pacing:
+    """Scales one call of a training loop, whose arguments are `given`."""
+
+    def __init__(self, sooner: Sooner, algo: Algo, given: dict[str, Any]) -> None:
+        self.sooner = sooner
+        self.axis = Axis()
+        self._first = algo.grad_step
+        self._scaled = False
+        self._times = 1
+        if sooner.factor > 1:
+            self._scale_arguments(given)
+            sooner.repeat_schedulers(lambda: self._times)
+
+    def scale_buffer(self, buffer: Any) -> None:
+        """It stays at the smaller size, which is the rank's share of the script's."""
+        fifo = getattr(buffer, "buffer", None)
+        if isinstance(fifo, FIFOBuffer):
+            limit = self.sooner.capacity("replay capacity", fifo, fifo._limit, fifo.transition_count)
+            if limit != fifo._limit:
+                fifo._limit, fifo._transitions = limit, deque(fifo._transitions, limit)
+
+    def update(self, original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
+        if not self._scaled:  # Only now is it sure that the networks have been built.
+            self._scaled = True
+            self._scale_impl(algo.impl)
+        self._times = len(self.axis.passed(algo.grad_step - self._first + 1))
+        try:
+            return original(algo, batch)
+        finally:
+            self._times = 1
+
+    def _scale_arguments(self, given: dict[str, Any]) -> None:
+        sooner, online = self.sooner, "env" in given
+        sooner.require_whole("n_steps", given["n_steps"])
+        axis = self.axis = sooner.epoch("n_steps_per_epoch", given["n_steps_per_epoch"])
+        steps = axis.to_own(given["n_steps"]) if online else given["n_steps"] // axis.whole * axis.own
+        sooner.show("n_steps", given["n_steps"], steps)
+        given.update(n_steps=steps, n_steps_per_epoch=axis.own)
+        by_steps = getattr(given.get("logging_strategy"), "value", None) == "steps"
+        for name in ("update_start_step", "random_steps", *["logging_steps"] * by_steps):
+            if name in given:
+                given[name] = sooner.count(name, given[name])
+        if given.get("explorer"):
+            given["explorer"] = _Explorer(given["explorer"], axis)
+        if own := given.get("callback"):
+            given["callback"] = _at_each_step(own, axis, online)
+        if own := given.get("epoch_callback"):
+            given["epoch_callback"] = wraps(own, (), ())(
+                lambda algo, epoch, step: own(algo, epoch, axis.to_whole(step))
+            )
+
+    def _scale_impl(self, impl: Any) -> None:
+        """The configuration, which is what d3rlpy saves, stays as it is."""
+        sooner = self.sooner
+        if hasattr(impl, "_tau"):
+            sooner.set(impl, "_tau", sooner.tau("tau", impl._tau))
+        for name in ("target_update_interval", "warmup_steps", "rl_start_step"):
+            if hasattr(impl, f"_{name}"):
+                sooner.set(impl, f"_{name}", sooner.count(name, getattr(impl, f"_{name}")))
+
+
+@contextmanager
+def paced(algo: Algo, given: dict[str, Any]) -> Iterator[Pacing]:
+    """Around a training loop. It changes the loop's arguments."""
+    with Session.current().sooner() as sooner:
+        pacing = Pacing(sooner, algo, given)
+        if sooner.factor > 1:
+            _running[algo] = pacing
+        try:
+            yield pacing
+        finally:
+            if _running.get(algo) is pacing:
+                del _running[algo]
+
+
+def update(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
+    """In place of an algorithm's `update`."""
+    pacing = _running.get(algo) if _running else None
+    return pacing.update(original, algo, batch) if pacing else original(algo, batch)
+
+
+def _at_each_step(own: Callable[..., object], axis: Axis, online: bool) -> Callable[..., None]:
+    """So whatever the script does every so many steps, or at each, it does as often as in one process."""
+
+    @wraps(own, (), ())
+    def callback(algo: Algo, epoch: int, step: int) -> None:
+        for passed in axis.passed(step):
+            own(algo, passed // axis.whole if online else epoch, passed)
+
+    return callback
+
+
+class _Explorer:
+    def __init__(self, explorer: Any, axis: Axis) -> None:
+        self._explorer = explorer
+        self._axis = axis
+
+    def sample(self, algo: Algo, x: Any, step: int) -> Any:
+        return self._explorer.sample(algo, x, self._axis.to_whole(step))
