@@ -34,6 +34,7 @@ setup(
         "sb3": ["stable-baselines3>=2.7,<2.10", "sb3-contrib>=2.7,<2.10"],
         "tianshou": ["tianshou>=2.1,<2.2"],
         "torchrl": ["torchrl>=0.15,<0.16"],
+        "bench": ["box2d", "imageio", "mujoco", "pygame"],
         "dev": [
             "build",
             "import-linter",

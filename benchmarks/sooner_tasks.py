@@ -11,9 +11,12 @@ from unittest import mock
 import d3rlpy
 import gymnasium as gym
 import numpy as np
+import torch
+from d3rlpy.preprocessing import StandardObservationScaler
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import hvdrl
@@ -53,7 +56,7 @@ class Curve:
 
     def _play(self, policy: Policy, seeds: list[int]) -> float:
         with open_jobs.alone(), _same_starts():
-            envs = [gym.make(self._task.env) for _ in seeds]
+            envs = [gym.make(self._task.env, max_episode_steps=self._task.horizon) for _ in seeds]
             running, total = (
                 {env: env.reset(seed=10_000 + n)[0] for env, n in zip(envs, seeds, strict=True)},
                 0.0,
@@ -82,19 +85,25 @@ class _Evaluation(BaseCallback):
         self._curve = curve
 
     def _on_step(self) -> bool:
-        self._curve.step(self.num_timesteps, lambda states: self.model.predict(states, deterministic=True)[0])
+        self._curve.step(self.num_timesteps, self._act)
         return self._curve.goes_on
+
+    def _act(self, states: Any) -> np.ndarray:
+        normaliser = self.model.get_vec_normalize_env()
+        return self.model.predict(
+            normaliser.normalize_obs(states) if normaliser else states, deterministic=True
+        )[0]
 
 
 def landings(seed: int, count: int = 100) -> d3rlpy.dataset.ReplayBuffer:
-    """From Gymnasium's controller, with three actions in ten at random."""
+    """From Gymnasium's controller, with one action in ten at random."""
     from gymnasium.envs.box2d.lunar_lander import heuristic
 
     env, draw, episodes = gym.make("LunarLander-v3"), np.random.default_rng(seed), []
     for _ in range(count):
         state, rows, terminated, truncated = env.reset(seed=int(draw.integers(2**31)))[0], [], False, False
         while not (terminated or truncated):
-            action = int(draw.integers(4)) if draw.random() < 0.3 else heuristic(env, state)
+            action = int(draw.integers(4)) if draw.random() < 0.1 else heuristic(env, state)
             following, reward, terminated, truncated, _ = env.step(action)
             rows.append((state, [action], np.array([reward], np.float32)))
             state = following
@@ -104,29 +113,48 @@ def landings(seed: int, count: int = 100) -> d3rlpy.dataset.ReplayBuffer:
 
 
 def cql(task: "Task", seed: int, curve: Curve) -> None:
-    """d3rlpy's defaults."""
+    """d3rlpy's defaults, with its scaler for observations."""
 
     def callback(algo: Any, epoch: int, step: int) -> None:
         curve.step(step, algo.predict)
 
     d3rlpy.seed(seed)
     quiet: dict[str, Any] = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
-    algo = d3rlpy.algos.DiscreteCQLConfig().create()
+    algo = d3rlpy.algos.DiscreteCQLConfig(observation_scaler=StandardObservationScaler()).create()
     for _ in algo.fitter(landings(seed), task.steps, task.steps // POINTS, callback=callback, **quiet):
         if not curve.goes_on:
             break
 
 
 def sac(task: "Task", seed: int, curve: Curve) -> None:
-    """The RL Zoo's settings, but for the length."""
-    SAC("MlpPolicy", task.env, 1e-3, seed=seed).learn(task.steps, _Evaluation(curve))
+    """The RL Zoo's settings, with smaller networks."""
+    model = SAC("MlpPolicy", task.env, 1e-3, policy_kwargs={"net_arch": [64, 64]}, seed=seed)
+    model.learn(task.steps, _Evaluation(curve))
 
 
 def ppo(task: "Task", seed: int, curve: Curve) -> None:
-    """The RL Zoo's settings."""
-    settings: dict[str, Any] = {"n_steps": 1024, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98}
-    model = PPO("MlpPolicy", make_vec_env(task.env, 16, seed), ent_coef=0.01, seed=seed, **settings)
-    model.learn(task.steps, _Evaluation(curve))
+    """The RL Zoo's settings, for the first part of its million steps."""
+    settings: dict[str, Any] = {
+        "n_steps": 512,
+        "n_epochs": 20,
+        "gamma": 0.98,
+        "gae_lambda": 0.92,
+        "clip_range": 0.1,
+    }
+    settings |= {
+        "learning_rate": 2.0633e-5,
+        "ent_coef": 0.000401762,
+        "vf_coef": 0.58096,
+        "max_grad_norm": 0.8,
+    }
+    network = {
+        "log_std_init": -2,
+        "ortho_init": False,
+        "activation_fn": torch.nn.ReLU,
+        "net_arch": [256, 256],
+    }
+    envs = VecNormalize(make_vec_env(task.env, 1, seed), gamma=settings["gamma"])
+    PPO("MlpPolicy", envs, policy_kwargs=network, seed=seed, **settings).learn(task.steps, _Evaluation(curve))
 
 
 class Task(NamedTuple):
@@ -134,12 +162,14 @@ class Task(NamedTuple):
     env: str
     steps: int
     target: float
+    horizon: int = 600
+    """The most steps of an evaluation episode."""
 
 
 TASKS = {
-    "CQL": Task(cql, "LunarLander-v3", 16_000, 100),
-    "SAC": Task(sac, "Pendulum-v1", 5_600, -250),
-    "PPO": Task(ppo, "LunarLander-v3", 983_040, 200),
+    "CQL": Task(cql, "LunarLander-v3", 8_000, 150),
+    "SAC": Task(sac, "Pendulum-v1", 6_400, -250, 200),
+    "PPO": Task(ppo, "HalfCheetah-v5", 40_960, 100, 250),
 }
 
 
@@ -158,7 +188,9 @@ def _retuned(factor: int) -> Iterator[None]:
     assert job is not None
     with (
         mock.patch.object(Pace, "factor", factor),
-        register_optimizer_step_pre_hook(lambda opt, *_: tuning.apply(opt, job.pace.lr_factor(opt), False)),
+        register_optimizer_step_pre_hook(
+            lambda opt, *_: tuning.apply(opt, job.pace.lr_factor(opt), True, True)
+        ),
         register_optimizer_step_post_hook(lambda *_: tuning.restore()),
     ):
         yield

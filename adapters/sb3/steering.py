@@ -65,15 +65,15 @@ class Steering:
     def on_step(self) -> bool:
         """In an on-policy rollout ranks do not wait for each other: a stop reaches them at its last step."""
         self._in_rollout += 1
-        self._unpooled += 1
         left = self._model.n_steps - self._in_rollout if self._on_policy else 0
         at_end = self._cutting.is_over(self._in_rollout) if self._cutting else not left
+        # A rollout that is cut short counts as whole, so the ranks' counters stay equal.
+        counted = 1 + left * at_end
+        self._unpooled += counted
         outer, Steering.calling = Steering.calling, self
         try:
-            if (
-                self._jumping
-            ):  # A rollout that is cut short counts as whole, so the ranks' counters stay equal.
-                go_on = self._jumping.call(self._factor * (1 + left * at_end))
+            if self._jumping:
+                go_on = self._jumping.call(self._factor * counted)
             else:
                 go_on = bool(self._callback.on_step())
         finally:

@@ -13,7 +13,7 @@ from hvdrl.install.target import require_horovod
 _BENCHMARKS = {
     "d3rlpy": ("speed.d3rlpy", ["d3rlpy"]),
     "actor-critic": ("speed.actor_critic", []),
-    "sooner": ("sooner.run", ["d3rlpy", "stable_baselines3", "Box2D", "pygame"]),
+    "sooner": ("sooner.run", ["d3rlpy", "stable_baselines3", "Box2D", "imageio", "mujoco", "pygame"]),
     "scaling": ("scaling.run", ["d3rlpy"]),
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),

@@ -242,7 +242,8 @@ class Engine:
             self._synchronize(optimizer, tracked)
         else:  # An optimizer may read its settings before it calls the closure.
             self._agree_on_settings(optimizer, tracked)
-        self.tuning.apply(optimizer, lr_factor, tracked.foreach)
+        fuse = self._state.options.sooner and closure is None
+        self.tuning.apply(optimizer, lr_factor, tracked.foreach, fuse)
         if closure is None:
             return None
 

@@ -26,7 +26,7 @@ def load():
     assert pickle.load(open("agent.pkl", "rb")).step == 4
 """
 FAULTY = """
-import hvdrl, myrl
+import pathlib, hvdrl, myrl
 
 class Extra:
     pass
@@ -35,6 +35,7 @@ class MyRLAdapter(hvdrl.Adapter):
     def install(self, patches):
         def fit(original, agent, episodes, steps):
             agent.extra = Extra()
+            hvdrl.local(pathlib.Path("agent.pkl"))
             with hvdrl.same_random():
                 original(agent, episodes, steps)
             hvdrl.broadcast(agent)  # It hides the drift from hvdrl's last check.

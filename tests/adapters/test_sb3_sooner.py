@@ -51,13 +51,16 @@ def test_every_algorithm_takes_half_the_steps(name):
     settings = (
         {"n_steps": 64} | ({} if name == "A2C" else {"n_epochs": 1}) if on_policy else {"train_freq": 4}
     )
-    model, whole = create(name, **settings), create(name, **settings)
+    model = create(name, **settings)
     with every_step_compared() as stepped:
         model.learn(128)
     with rates_at_each_step() as used:
-        hvdrl.main_only(lambda: whole.learn(128) and None)()
+        hvdrl.main_only(lambda: create(name, **settings).learn(128) and None)()
     if hvdrl.is_main():  # A2C takes one step for each rollout, which the ranks share.
-        assert sum(map(len, used.values())) == len(stepped) * (1 if name == "A2C" else 2)
+        whole = len(stepped) * (
+            1 if name == "A2C" else 2
+        )  # CrossQ's actor steps once in three, rounded down.
+        assert sum(map(len, used.values())) == pytest.approx(whole, abs=2 * (name == "CrossQ"))
     assert model.num_timesteps == 128
 
 

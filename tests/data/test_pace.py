@@ -143,7 +143,7 @@ def test_the_summary_the_run_and_the_verdict(launch, folder):
     """
     ended = launch(*hvdrl_run(2), "--sooner", write_script(folder, script), tracking=True)
     lines = [" ".join(line.split()[2:]) for line in ended.err.splitlines() if line.startswith("hvdrl | ")]
-    assert {"sooner count at train.py:5: 4,000 -> 2,000", "sooner rate at train.py:4: 1e-09 -> 2e-09"} <= {
+    assert {"sooner count at train.py:4: 4,000 -> 2,000", "sooner rate at train.py:3: 1e-09 -> 2e-09"} <= {
         *lines
     }, ended
     assert lines[-4].startswith("done 2,000 updates in") and lines[-3].startswith(
@@ -156,3 +156,20 @@ def test_the_summary_the_run_and_the_verdict(launch, folder):
     }
     assert scaled == {"before": "4000", "after": "2000"}
     assert run.data.metrics["hvdrl/noise_scale/policy"] == pytest.approx(270 / 31, rel=0.6)
+
+
+@on_ranks(sooner=True, lr_scale=1)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_adams_fused_kernel_gives_its_values_and_leaves_no_trace(transposed):
+    def train():
+        own = hvdrl.rank() - hvdrl.mean(hvdrl.rank())
+        x = torch.nn.Parameter(torch.arange(6.0).reshape(2, 3))
+        optimizer = torch.optim.Adam([x], hvdrl.scale_rate(0.1))
+        for step in range(5):
+            grad = torch.arange(6.0) - step + own
+            x.grad = grad.reshape(3, 2).T if transposed else grad.reshape(2, 3)
+            optimizer.step()
+        return x.flatten().tolist(), optimizer.param_groups[0]["fused"]
+
+    (ours, fused), (plain, _) = train(), hvdrl.main_only(train)()
+    assert (ours, fused) == (pytest.approx(plain, abs=1e-5), None)
