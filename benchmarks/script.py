@@ -22,7 +22,7 @@ from hvdrl.host.placement import placement
 from hvdrl.intercept import install, script_mlflow
 from hvdrl.job import open_jobs
 from hvdrl.job.job import Job
-from hvdrl.launch import script as scripts
+from hvdrl.launcher import script as scripts
 from hvdrl.report import verdict
 
 _PATIENCE = 1800  # Seconds for the script to load its data, warm up and take the steps.

@@ -1,6 +1,7 @@
-"""Offline CQL, SAC or DDPG on Pendulum, from data that this script records.
+"""Offline CQL, IQL, SAC, DDPG or BC on Pendulum, from data that this script records.
 
     horovodrun -np 2 python examples/d3rlpy_pendulum.py --algo cql
+    hvdrl sweep --seeds 5 --grid algo=cql,iql,bc examples/d3rlpy_pendulum.py
 
 Apart from the decorator and the device, it is an ordinary d3rlpy script.
 """
@@ -51,20 +52,26 @@ def record(seed: int, episodes: int = 400, length: int = 50) -> d3rlpy.dataset.M
 
 def configure(algo: str) -> d3rlpy.base.LearnableConfig:
     network = d3rlpy.models.VectorEncoderFactory([64, 64])
-    common = {
+    inputs = {
+        "batch_size": 128,
+        "observation_scaler": StandardObservationScaler(),
+        "action_scaler": MinMaxActionScaler(np.array([-MAX_TORQUE]), np.array([MAX_TORQUE])),
+    }
+    if algo == "bc":
+        return d3rlpy.algos.BCConfig(**inputs, encoder_factory=network)
+    common = inputs | {
         "actor_encoder_factory": network,
         "critic_encoder_factory": network,
         "actor_learning_rate": 1e-3,
         "critic_learning_rate": 3e-3,
-        "batch_size": 128,
         "gamma": 0.98,
         "tau": 0.02,
-        "observation_scaler": StandardObservationScaler(),
-        "action_scaler": MinMaxActionScaler(np.array([-MAX_TORQUE]), np.array([MAX_TORQUE])),
         "reward_scaler": MultiplyRewardScaler(0.1),
     }
     if algo == "ddpg":
         return d3rlpy.algos.DDPGConfig(**common)
+    if algo == "iql":
+        return d3rlpy.algos.IQLConfig(**common, value_encoder_factory=network, expectile=0.8, weight_temp=10)
     common |= {"temp_learning_rate": 1e-3, "initial_temperature": 0.1}
     if algo == "sac":
         return d3rlpy.algos.SACConfig(**common)
@@ -86,7 +93,7 @@ def evaluate(agent: d3rlpy.algos.QLearningAlgoBase, seed: int, episodes: int = 1
 @hvdrl.distribute
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algo", choices=["cql", "sac", "ddpg"], default="cql")
+    parser.add_argument("--algo", choices=["cql", "iql", "sac", "ddpg", "bc"], default="cql")
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -94,7 +101,8 @@ def main() -> None:
     d3rlpy.seed(args.seed)
     dataset = record(args.seed)
     agent = configure(args.algo).create(device=hvdrl.device())
-    agent.fit(dataset, n_steps=args.steps, n_steps_per_epoch=min(args.steps, 500))
+    scores = {"return": lambda agent, dataset: evaluate(agent, args.seed, episodes=20)}
+    agent.fit(dataset, n_steps=args.steps, n_steps_per_epoch=min(args.steps, 500), evaluators=scores)
     agent.save(f"pendulum_{args.algo}.d3")
     print(f"mean return: {evaluate(agent, args.seed):.1f}")
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         sum,
     )
     from hvdrl.api.distribute import distribute
+    from hvdrl.api.evaluation import evaluate
     from hvdrl.api.identity import is_main, local_rank, rank, size
     from hvdrl.api.metrics import log, log_artifact, log_params
     from hvdrl.api.models import assert_in_sync, broadcast
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from hvdrl.host.devices import device
+    from hvdrl.launcher.function import launch
 
 __version__ = "0.1.0"
 
@@ -48,6 +50,7 @@ _MODULES = {
     "api.apart": "local training",
     "api.collectives": "all any barrier gather main_only mean same_random shard spread sum",
     "api.distribute": "distribute",
+    "api.evaluation": "evaluate",
     "api.identity": "is_main local_rank rank size",
     "api.metrics": "log log_artifact log_params",
     "api.models": "assert_in_sync broadcast",
@@ -57,6 +60,7 @@ _MODULES = {
     "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
     "host.devices": "device",
+    "launcher.function": "launch",
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOME.keys() - {"all", "any", "sum"})  # A star import must not hide the builtins.

@@ -166,6 +166,10 @@ class Options:
     rollout_quorum: float | None = _option(
         None, _or_none(_SHARE), "End an on-policy rollout once this share of the ranks has finished it."
     )
+    show_ranks: bool = _option(False, SWITCH, "Show what every rank prints, after its number.")
+    output_dir: str | None = _option(
+        None, _or_none(_PATH), "Also write what each rank prints to a file here."
+    )
 
     def __post_init__(self) -> None:
         for name in ("batch", "timesteps"):

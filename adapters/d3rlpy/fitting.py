@@ -11,7 +11,7 @@ from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
 from hvdrl.adapter import Patches, Session, user_frames, warn
-from hvdrl.adapters.d3rlpy import datasets, pacing, resuming, speedups
+from hvdrl.adapters.d3rlpy import datasets, evaluators, pacing, resuming, speedups
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
 
@@ -26,6 +26,7 @@ def install(patches: Patches, logs: Logs) -> None:
         patches.wrap(base, "update", _count_samples)
     if hvdrl.size() > 1:
         speedups.install(patches)
+        evaluators.install(patches)
         patches.wrap(DiscreteDecisionTransformerImpl, "inner_update", _agree_on_tokens)
 
 
@@ -95,7 +96,9 @@ def _bind(
         given["dataset"] = datasets.prepare(session, algo, whole, batch_size, _edits(given, in_fit))
         given["show_progress"] = given["show_progress"] and session.rank == 0
         if given.get("evaluators"):
-            given["evaluators"] = {name: _on_main(e, whole) for name, e in given["evaluators"].items()}
+            given["evaluators"] = {
+                name: evaluators.shared(e, whole) for name, e in given["evaluators"].items()
+            }
     return call
 
 
@@ -111,14 +114,6 @@ def _require_job(patches: Patches) -> None:
             "This fitter has outlived its job, so the ranks would train apart. "
             "Loop over it inside the decorated function."
         )
-
-
-def _on_main(evaluator: Callable[..., float], whole: Any) -> Callable[..., float]:
-    @hvdrl.main_only
-    def evaluate(algo: Algo, shard: Any) -> float:
-        return evaluator(algo, whole)
-
-    return evaluate
 
 
 def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:

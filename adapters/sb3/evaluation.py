@@ -1,6 +1,8 @@
-"""`EvalCallback`: rank 0 plays the episodes, and every rank's callback acts on their returns."""
+"""`EvalCallback`: the ranks share the episodes, and every rank's callback acts on all their returns."""
 
+import inspect
 from collections.abc import Callable
+from itertools import zip_longest
 from types import ModuleType
 from typing import Any
 
@@ -37,13 +39,21 @@ def install(patches: Patches) -> None:
             return original(*args, **kwargs)
         if Steering.calling and not Steering.calling.agree(go_on=True):
             raise _Stopped
-        callback = running[-1]
+        call, callback = inspect.signature(original).bind(*args, **kwargs), running[-1]
+        given = call.arguments
+        if given.get("env") is not callback.eval_env or not given.get("return_episode_rewards"):
+            return hvdrl.main_only(original)(*args, **kwargs)  # A child callback's own evaluation.
 
-        def evaluate() -> tuple[Any, list[Any]]:
-            return original(*args, **kwargs), callback._is_success_buffer
+        def play(count: int) -> list[tuple[Any, int, list[Any]]]:
+            """Each episode's return and length. The first also carries all the flags of success."""
+            given["n_eval_episodes"], callback._is_success_buffer = count, []
+            returns, lengths = original(*call.args, **call.kwargs)
+            return list(zip_longest(returns, lengths, [callback._is_success_buffer]))
 
-        result, callback._is_success_buffer = hvdrl.main_only(evaluate)()
-        return result
+        count = given.get("n_eval_episodes", callback.n_eval_episodes)
+        returns, lengths, flags = zip(*session.play(callback.eval_env, count, play), strict=True)
+        callback._is_success_buffer = [flag for own in flags for flag in own or ()]
+        return list(returns), list(lengths)
 
     def patch(module: ModuleType) -> None:
         patches.wrap_everywhere(module, "evaluate_policy", evaluate_policy)

@@ -72,10 +72,7 @@ class Steering:
         self._unpooled += counted
         outer, Steering.calling = Steering.calling, self
         try:
-            if self._jumping:
-                go_on = self._jumping.call(self._factor * counted)
-            else:
-                go_on = bool(self._callback.on_step())
+            go_on = self._jumping.call(self._factor * counted) if self._jumping else self._callback.on_step()
         finally:
             Steering.calling = outer
         self._session.count_env_steps(self._model.n_envs)
@@ -83,7 +80,7 @@ class Steering:
             return False
         if self._cutting and (at_end or not go_on):
             self._cutting.finish()
-        return self.agree(go_on) if self._may_stop and (at_end or not go_on) else True
+        return self.agree(bool(go_on)) if self._may_stop and (at_end or not go_on) else True
 
     def agree(self, go_on: bool) -> bool:
         """A collective. Whether every rank's callbacks want to go on."""

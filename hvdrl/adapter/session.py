@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from hvdrl.adapter.episodes import shared_episodes
 from hvdrl.adapter.rollouts import Rollouts
 from hvdrl.adapter.sooner import Sooner
 from hvdrl.base.frames import call_site
@@ -26,6 +27,8 @@ from hvdrl.options import Options
 from hvdrl.report.run import Destination, SpooledRun
 from hvdrl.report.training import Model
 from hvdrl.resume.loop import Loop
+
+T = TypeVar("T")
 
 
 class Session:
@@ -168,6 +171,13 @@ class Session:
         """
         if self._job.ranks and self.distributed:
             self._job.ranks.audit.overlaps.compare(name, rows, dataset)
+
+    def play(self, env: object, count: int, play: Callable[[int], list[T]]) -> list[T]:
+        """A collective. The results of `count` evaluation episodes, of which `play(n)` plays this rank's share.
+
+        A result is an episode's return, or a tuple that starts with it.
+        """
+        return shared_episodes(self.group, env, count, play, self.options.shard)
 
     def batch_size(self, configured: int) -> int:
         """How many samples this rank takes for a step, where one process would take `configured`."""

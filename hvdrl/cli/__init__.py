@@ -7,13 +7,15 @@ import click
 from hvdrl.cli.bench import bench
 from hvdrl.cli.doctor import doctor
 from hvdrl.cli.install_horovod import install_horovod
+from hvdrl.cli.report import report
 from hvdrl.cli.run import run
+from hvdrl.cli.sweep import sweep
 from hvdrl.cli.ui import ui
 from hvdrl.errors import HvdrlError
-from hvdrl.launch import script
+from hvdrl.launcher import script
 
 
-@click.group(commands=[bench, doctor, install_horovod, run, ui])
+@click.group(commands=[bench, doctor, install_horovod, report, run, sweep, ui])
 @click.version_option(package_name="hvdrl")
 def commands() -> None:
     """Run existing PyTorch reinforcement-learning code on many GPUs or cores."""

@@ -1,5 +1,6 @@
 """A thread on every rank that answers for it while its own code is busy, stuck or gone."""
 
+import math
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ from hvdrl.host.placement import Placement
 _BEAT = 0.5
 _PATIENCE = 5.0  # After this long with no beat, some rank's watchdog is not running either.
 _SILENT = "Another rank does not answer: it is stopped, cut off, or in a call that holds the GIL."
-_REQUESTS, _ASKING, _LEAVING, _ABORTING = range(4)
+_REQUESTS, _ASKING, _LEAVING, _ABORTING, _DEBUGGING = range(5)
 
 
 class Watchdog:
@@ -36,6 +37,9 @@ class Watchdog:
         self.transfers = Transfers()
         self.advice = ""
         """What to try when a transfer does not end."""
+        self.debugging = False
+        """Whether this rank is at a debugger's prompt, for which the others wait without a limit or a word."""
+        self._excused = -math.inf
         self._stall_reported = (0, 0.0)  # The transfer that was last reported, and at what wait.
         self._rank = place.rank
         self._channel = channel
@@ -55,6 +59,7 @@ class Watchdog:
     def still_waiting(self, waited: float, what: str) -> None:
         """Called while a header is outstanding: reports a long wait, and ends a hopeless one."""
         self._polled = time.monotonic()
+        waited = min(waited, self._polled - self._excused)
         for rank, row in enumerate(self._rows):
             if row[_LEAVING] and row[_REQUESTS] < self.requests:
                 raise RankFailedError({rank: Failure(f"it exited while rank {self._rank} wanted to {what}")})
@@ -101,8 +106,10 @@ class Watchdog:
     def _run(self) -> None:
         told = fatal = False
         while True:
-            row = [self.requests, self._asking, self._leaving, self._failure is not None]
+            row = [self.requests, self._asking, self._leaving, self._failure is not None, self.debugging]
             rows = self._rows = exchange(self._channel, row, self._miss_a_beat)
+            if any(row[_DEBUGGING] for row in rows):
+                self._excused = time.monotonic() + _BEAT
             if told:
                 self._heard.set()
                 if fatal:

@@ -170,6 +170,11 @@ def connect(options: Options | None = None) -> World | None:
     return _world
 
 
+def existing() -> World | None:
+    """The connection, if it has been made."""
+    return _world
+
+
 def group() -> Group:
     """The ranks that a collective called from here would involve."""
     if _alone or placement().size == 1:

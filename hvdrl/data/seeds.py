@@ -18,11 +18,18 @@ from hvdrl.comm.group import Group
 from hvdrl.data import streams
 from hvdrl.data.ledger import Ledger
 from hvdrl.data.streams import Stream, derive
+from hvdrl.host import trial
 
 T = TypeVar("T")
 
 # For the process, so that a script gets the same numbers from one job as from a job for each training.
 _ledger = Ledger()
+
+
+def _entropy() -> bytes:
+    """A sweep's trial has to be repeatable even where its script gives no seed."""
+    seed = found.seed if (found := trial.current()) else None
+    return secrets.token_bytes(32) if seed is None else str(seed).encode()
 
 
 class Seeds:
@@ -41,7 +48,7 @@ class Seeds:
         self._fresh_count = 0
         self._draws: Counter[bytes] = Counter()
         _ledger.add(streams.global_streams())
-        own = (_ledger.lead(), secrets.token_bytes(32), time.time_ns()) if group.rank == 0 else None
+        own = (_ledger.lead(), _entropy(), time.time_ns()) if group.rank == 0 else None
         leaders, self._entropy, self.opened_ns = group.broadcast("share the random streams", own, True)
         if group.rank:
             _ledger.follow({name: states for name, states in leaders.items() if name < 0})

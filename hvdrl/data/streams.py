@@ -3,8 +3,10 @@
 import _random
 import gc
 import random
+import threading
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -43,6 +45,32 @@ class Globals(NamedTuple):
         torch.set_rng_state(torch.frombuffer(bytearray(self.torch_cpu), dtype=torch.uint8))
         if self.torch_gpu is not None:
             torch.cuda.set_rng_state(torch.frombuffer(bytearray(self.torch_gpu), dtype=torch.uint8))
+
+
+class _Given(threading.local):
+    active = False
+
+
+given = _Given()
+"""While it is active, a seed means the same on every rank and in every trial of a sweep."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside, the global streams start from this seed, and other seeds are taken as given. Afterwards they go on."""
+    before, outer, given.active = Globals.read(), given.active, True
+    python, numpy, *generators = global_streams()
+    assert isinstance(python, random.Random) and isinstance(numpy, RandomState)
+    _random.Random.seed(python, seed)
+    vars(python)["gauss_next"] = None
+    numpy.seed(seed % 2**32)
+    for generator in generators:
+        TorchGenerator.manual_seed(generator, seed)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        given.active = outer
+        before.write()
 
 
 def derive(seed: Any, rank: int, bits: int = 32) -> int:

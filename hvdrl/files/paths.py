@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
+from hvdrl.files.links import Links
 from hvdrl.files.scope import thread, untouched
 from hvdrl.files.view import Mode, View
+from hvdrl.host import trial
 
 T = TypeVar("T")
 Use = Mode | Literal["read", "folder", "lend", "lent"]
@@ -32,6 +34,7 @@ class Paths:
 
     def __init__(self, view: View) -> None:
         self.view = view
+        self.links = Links(found.files, found.source) if (found := trial.current()) else None
         self._layered = type(view).read is not View.read
 
     def meant(self, given: Any, folder: int | None = None) -> str | None:
@@ -82,6 +85,10 @@ class Paths:
         view = self.view
         with view.lock:
             with untouched():
+                if self.links and use != "lent":
+                    self.links.detach(meant)
+                    if use == "replace":
+                        self.links.note_overwrite(meant)
                 if use == "folder":
                     real = view.make_folder(meant)
                 elif use == "lend":

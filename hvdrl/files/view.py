@@ -11,6 +11,8 @@ from hvdrl.files.scope import Scope
 
 Mode = Literal["replace", "append", "update", "create"]
 """How a file is opened: as by "w", "a", "r+" or "x"."""
+NO_FOLDER = "/"
+"""For a view that keeps no journal and no layer, and lasts as long as its process."""
 
 
 class View:

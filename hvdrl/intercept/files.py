@@ -23,7 +23,7 @@ from hvdrl.files import holders
 from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
 from hvdrl.files.scope import Scope, thread, untouched
-from hvdrl.files.view import Recorder, View
+from hvdrl.files.view import NO_FOLDER, Recorder, View
 from hvdrl.host.workers import OnArrival
 from hvdrl.intercept import file_writers
 from hvdrl.intercept.spawning import send_to_spawned
@@ -125,7 +125,9 @@ def on_wipe(patches: Patches, wiped: Callable[[str, Any], None]) -> None:
 
 
 def _install_in_child(folder: str, scope: Scope, alone: bool, layer: tuple[Any, ...] | None) -> None:
-    if os.path.isdir(folder):
+    if folder == NO_FOLDER:
+        install(Patches(), View(folder, scope, None))
+    elif os.path.isdir(folder):
         view = Overlay(folder, scope, None, *layer) if layer else Recorder(folder, scope, None)
         view.alone = alone
         install(Patches(), view)
@@ -175,6 +177,8 @@ class _Changes:
         if (meant := self._paths.meant(path, k.get("dir_fd"))) is None:
             return original(path, **k)
         with untouched(), self._view.lock:
+            if links := self._paths.links:
+                links.detach(os.path.dirname(meant) if kind == "file" else meant)
             return self._view.remove(
                 meant, lambda real: original(self._paths.given(path, meant, real), **k), kind
             )
@@ -192,6 +196,10 @@ class _Changes:
             real = paths.for_reading(src, folders[0])
             return paths.call(dst, "replace", lambda path: original(real, path, **k), folders[1])
         with untouched(), self._view.lock:
+            if links := paths.links:
+                links.detach(source, deep=True)
+                links.detach(os.path.dirname(target))
+                links.note_overwrite(target)
             return self._view.rename(
                 source,
                 target,

@@ -54,7 +54,7 @@ def _seed(stream: Any, apply: Callable[[Any], Any], seed: Any) -> Any:
 
 
 def _adopt(stream: streams.Stream) -> None:
-    if (seeding := _Job.seeding) and not seeding.busy:
+    if (seeding := _Job.seeding) and not (seeding.busy or streams.given.active):
         seeding.notice()
         seeding.seeds.adopt(stream, _is_own(caller()))
 

@@ -1,7 +1,7 @@
 """The list of all that a job's core patches, in the groups in which the job turns them on.
 
-Three more modules are not on it. `exits` serves a job that lasts until the process exits, or that has failed,
-`horovodrun` runs in the launcher's process, and `spawning` is a tool of the others.
+Some modules are not on it. `exits`, `debugger` and `trial` last until the process exits, `horovodrun` runs in the
+launcher's process and `parsers` in a sweep's probe, and `spawning` is a tool of the others.
 """
 
 from collections.abc import Callable, Iterable
@@ -47,6 +47,8 @@ from hvdrl.sync.statistics import Statistics
 
 def reporting(patches: Patches, reports: Reports, state: JobState, rank: int, automatic: bool) -> None:
     """What rank 0 logs reaches the run, and what the other ranks log reaches nothing."""
+    if automatic:
+        console.install(patches, rank, state.options.show_ranks, state.options.output_dir)
     if isinstance(reports.run, SpooledRun):
         script_mlflow.share_run(patches, reports.run, state)
         if automatic:
@@ -55,7 +57,6 @@ def reporting(patches: Patches, reports: Reports, state: JobState, rank: int, au
             optimizers.on_build(patches, reports.built)
             loaders.on_build(patches, reports.provenance.note_loader)
     elif rank and automatic:
-        console.silence(patches, rank)
         tensorboard.silence(patches)
         wandb.silence(patches)
         script_mlflow.shadow_stores(patches)

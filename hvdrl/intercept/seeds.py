@@ -36,7 +36,7 @@ class Seeding(threading.local):
     def __call__(
         self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], own: bool = False
     ) -> T:
-        if self.busy or isinstance(seed, _GENERATORS):
+        if self.busy or streams.given.active or isinstance(seed, _GENERATORS):
             return apply(seed)
         self.notice()
         self.busy = True
@@ -61,7 +61,7 @@ def install(patches: Patches, seeding: Seeding) -> None:
         keyword: str, part: slice, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         seed = args[0] if args else kwargs.pop(keyword, None)
-        if not seeding.busy:
+        if not (seeding.busy or streams.given.active):
             seeding.restart()
         seeded = streams.global_streams(not seeding.seeds.in_child)[part]
         return seeding(lambda seed: original(seed, *args[1:], **kwargs), seed, lambda _: seeded)
@@ -124,7 +124,8 @@ def record(patches: Patches, provenance: Provenance) -> None:
 
     def seed(name: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        provenance.note_seed(name, next(iter([*args, *kwargs.values()]), None))
+        if not streams.given.active:
+            provenance.note_seed(name, next(iter([*args, *kwargs.values()]), None))
 
     for name, module in [("python", random), ("numpy", np.random)]:
         patches.wrap_everywhere(module, "seed", partial(seed, name))

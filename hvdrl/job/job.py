@@ -22,6 +22,7 @@ from hvdrl.data.pace import Pace
 from hvdrl.data.seeds import Seeds
 from hvdrl.errors import Failure, UnsupportedError
 from hvdrl.files.files import Files
+from hvdrl.host import trial
 from hvdrl.intercept import install
 from hvdrl.job import counters, ending
 from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
@@ -36,6 +37,8 @@ from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.walk import Roots, stack_roots, visit, walk
+
+_THE_SWEEPS = ("checkpoint_dir", "run_name", "experiment")
 
 
 class Job:
@@ -112,12 +115,14 @@ class Job:
         """Take the options of a `distribute` that is called inside this job."""
         state = self.state
         changed = {name: value for name, value in values.items() if getattr(state.options, name) != value}
+        if trial.current():  # A sweep gives each trial a folder, a name and an experiment.
+            changed = {name: value for name, value in changed.items() if name not in _THE_SWEEPS}
         fixed = {
             "tracking": self.run.opened or not state.options.tracking,
             **dict.fromkeys(["run_name", "experiment", "tags"], self.run.opened),
             "compression": state.training,
             "sooner": self.pace.rates is not None,
-            **dict.fromkeys(["disable_adapters", "file_overlay"], True),
+            **dict.fromkeys(["disable_adapters", "file_overlay", "show_ranks", "output_dir"], True),
             **dict.fromkeys(["checkpoint_dir", "resume"], bool(state.options.checkpoint_dir)),
         }
         for name, value in changed.items():

@@ -8,7 +8,7 @@ from hvdrl.report.spool import Record
 
 _JOB_TAG = "hvdrl.job"
 _PARENT_TAG = "mlflow.parentRunId"
-_SHARED_PARAMS = ("hvdrl.", "version.")
+_SHARED_PARAMS = ("hvdrl.", "sweep.", "version.")
 
 
 @dataclass
@@ -140,6 +140,10 @@ class Family:
         members, client = self._members, self._client
         run = client.get_run(run_id)
         parent = run.data.tags.get(_PARENT_TAG, "") if place.ours else ""
+        if parent == self._opening.get("own_tags", {}).get(
+            _PARENT_TAG
+        ):  # A sweep's, which is none of this job's.
+            parent = ""
         if members.parent and parent != members.parent:
             client.set_tag(run_id, _PARENT_TAG, members.parent)
         reopened = [run_id, *[parent] * bool(parent and not members.parent)]

@@ -8,7 +8,7 @@ import torch
 
 from hvdrl.base.credentials import shown_command
 from hvdrl.comm.world import World
-from hvdrl.host import devices
+from hvdrl.host import devices, trial
 from hvdrl.options import Options
 
 
@@ -33,7 +33,11 @@ def params(world: World | None, options: Options) -> dict[str, Any]:
     shape: dict[str, Any] = {"size": len(world.hardware) if world else 1, "command": shown_command(sys.argv)}
     if world:
         shape |= {"hosts": _hosts(world), "device": devices.device(), "transport": world.route.name}
-    return {"hvdrl": {name: value for name, value in vars(options).items() if name != "tags"} | shape}
+    grid = found.params if (found := trial.current()) else {}
+    return {
+        "sweep": grid,
+        "hvdrl": {name: value for name, value in vars(options).items() if name != "tags"} | shape,
+    }
 
 
 def _hosts(world: World) -> int:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hvdrl.base.credentials import shown_value, without_credentials
 from hvdrl.base.messages import log, warn
 from hvdrl.base.state import JobState
+from hvdrl.host import trial
 from hvdrl.report import checkout
 from hvdrl.report.names import Keys, as_number, flatten
 from hvdrl.report.sender import Sender
@@ -345,6 +346,7 @@ class SpooledRun(Run):
         assert self._sender is not None
         options, keys = self._state.options, Keys()
         own = {keys(name): shown_value(name, value) for name, value in (options.tags or {}).items()}
+        own |= found.tags if (found := trial.current()) else {}
         self._sender.append(
             "open",
             **target._asdict(),

@@ -26,6 +26,15 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(database).absolute() if database and not database.startswith((":memory:", "file:")) else None
 
 
+def from_anywhere(uri: str) -> str:
+    """The same store, for a process in another folder."""
+    if path := sqlite_file(uri):
+        from sqlalchemy.engine import make_url
+
+        return make_url(uri).set(database=str(path)).render_as_string()
+    return uri if ":" in uri or uri == "databricks" else os.path.abspath(uri)
+
+
 def limit_requests() -> None:
     """For a process of hvdrl's own. MLflow would wait minutes for a dead server."""
     limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}

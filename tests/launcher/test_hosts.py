@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdrl.launch.hosts import Hosts
+from hvdrl.launcher.hosts import Hosts
 
 
 def test_a_host_file_that_is_a_pipe():

@@ -11,21 +11,30 @@ from contextlib import suppress
 import psutil
 
 from hvdrl.files import leftovers
-from hvdrl.host import endings, exits
+from hvdrl.host import endings, exits, terminal
 from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
-from hvdrl.launch.console import Console
-from hvdrl.launch.script import Script
+from hvdrl.launcher.console import Console
+from hvdrl.launcher.script import Script
 from hvdrl.report.sender import WRITER
 
+GRACE = 120
+"""Seconds that the ranks get to save after a signal, unless the user sets them."""
 _WRITER_SECONDS = 12
 _LAUNCHER_SECONDS = 8  # For the launcher to end once it should. After a cut link mpirun never does.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
-def supervise(script: Script, launcher_arguments: list[str], grace: float, max_restarts: int) -> int:
-    """Returns the job's exit code."""
-    rank_command = [*python_command("hvdrl.launch.script"), script.encode()]
+@terminal.offered()
+def supervise(
+    script: Script,
+    launcher_arguments: list[str],
+    grace: float,
+    max_restarts: int,
+    entry: str = Script.__module__,
+) -> int:
+    """Returns the job's exit code. Each rank calls the `main` of the module `entry`."""
+    rank_command = [*python_command(entry), script.encode()]
     adopt_orphans()
     received: list[int] = []
     for number in (*_SIGNALS, exits.ABORTED):

@@ -7,7 +7,7 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from hvdrl.errors import Failure, Preempted, RankFailedError
 from hvdrl.host import endings
 from hvdrl.host.endings import Note
 from hvdrl.host.placement import placement
+from hvdrl.intercept import trial
 
 
 class Script(NamedTuple):
@@ -37,8 +38,9 @@ class Script(NamedTuple):
         return cls(*json.loads(base64.b32decode(word)))
 
 
-def run(script: Script, rank: int) -> None:
-    """Run the script in this process."""
+def run(script: Script, rank: int, execute: Callable[[Script], object] | None = None) -> None:
+    """Run the script in this process, or else call `execute` in its place."""
+    trial.enter(rank)
     from hvdrl.intercept import exits
     from hvdrl.job import open_jobs
 
@@ -48,13 +50,13 @@ def run(script: Script, rank: int) -> None:
         with open_jobs.running(script.options) as job:
             exits.on_sudden_exit(job.patches, lambda code, site: Note("left", rank, code, site).send())
             Note("started", rank).send()
-            namespace = _execute(script)  # Kept, so that the job's last check sees the script's models.
+            namespace = (execute or run_code)(script)  # Kept, so that the job's last check sees its models.
         del namespace
     except RankFailedError as error:
         sys.exit(Failure.of(error).exit_code)  # Whichever rank exits first, the code is the script's.
 
 
-def run_here(script: Script) -> None:
+def run_here(script: Script, run: Callable[[Script, int], None] = run) -> None:
     """For `hvdrl run` with no launcher of its own. The last line comes after Python's own account of an error."""
     rank, notes = placement().rank, list[Note]()
     ended: list[BaseException] = []
@@ -77,11 +79,11 @@ def run_here(script: Script) -> None:
         raise
 
 
-def main() -> None:
+def main(run: Callable[[Script, int], None] = run) -> None:
     """A rank's entry point under `hvdrl run -np N`."""
     endings.send_to_launcher()
     try:
-        _run_as_rank(Script.decode(sys.argv[1]))
+        _run_as_rank(Script.decode(sys.argv[1]), run)
     except KeyboardInterrupt as error:  # This rank may still be importing torch.
         sys.exit(Failure.of(error).exit_code)
     except Exception as error:  # The job notes its own errors. This one may be from before it opened.
@@ -89,13 +91,15 @@ def main() -> None:
         raise
 
 
-def _run_as_rank(script: Script) -> None:
+def _run_as_rank(script: Script, run: Callable[[Script, int], None]) -> None:
     from hvdrl.comm import elastic
+    from hvdrl.intercept import debugger
 
     if os.path.isdir(script.folder):
         os.chdir(script.folder)  # Gloo's launcher loses a folder with a space in its name.
     if elastic.is_launch():
         elastic.join()
+    debugger.install(placement().rank)
     try:
         run(script, placement().rank)
     except Preempted as stop:
@@ -104,7 +108,8 @@ def _run_as_rank(script: Script) -> None:
         elastic.rejoin()
 
 
-def _execute(script: Script) -> dict[str, Any]:
+def run_code(script: Script) -> dict[str, Any]:
+    """With no job around it."""
     if script.is_module:
         sys.path.insert(0, os.getcwd())
         return runpy.run_module(script.target, run_name="__main__", alter_sys=True)

@@ -7,7 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from hvdrl.host.trial import has_gpus
+
 _NAME = r"\w[\w.-]*"
+
+
+def gpu_count() -> int:
+    """Of this host. torch is loaded only where there is a driver."""
+    if not has_gpus():
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import random
 
 from hvdrl.host.endings import MARK, Note
-from hvdrl.launch.console import Console
+from hvdrl.launcher.console import Console
 
 RULE = b"-" * 74 + b"\n"
 ABORT = (
