@@ -9,7 +9,7 @@ GPU_HOST ?= .venv-gpu-host
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-ui test-all
+.PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-slurm test-ui test-all
 .PHONY: test-oldest gpu-kit test-gpu rehearse-gpu-kit
 .PHONY: soak check-packaging check-nccl-build lint format bench clean
 
@@ -43,8 +43,8 @@ test-slow: setup
 test-rllib test-lightzero: test-%: setup-%
 	PATH="$(abspath .venv-$*)/bin:$$PATH" bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
-# The first needs root and openssh-server, and the second Chromium.
-test-hosts test-ui: test-%: setup
+# The first two need root, with openssh-server and with Slurm. The third needs Chromium.
+test-hosts test-slurm test-ui: test-%: setup
 	bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
 test-oldest: .venv-oldest/.ready
@@ -56,7 +56,7 @@ test-oldest: .venv-oldest/.ready
 	python -m pip install -q --no-deps --target .venv-oldest -r $<
 	touch $@
 
-test-all: test test-thorough test-slow test-oldest test-rllib test-lightzero test-hosts test-ui
+test-all: test test-thorough test-slow test-oldest test-rllib test-lightzero test-hosts test-slurm test-ui
 
 gpu-kit: setup
 	bash scripts/gather_gpu_kit.sh .gpu-kit

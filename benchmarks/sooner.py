@@ -13,7 +13,7 @@ from scipy.stats import bootstrap
 
 from hvdrl.benchmarks import tables
 from hvdrl.benchmarks.launches import commands, launched
-from hvdrl.benchmarks.sooner_tasks import TASKS, Trial
+from hvdrl.benchmarks.sooner_tasks import TASKS, Trial, stops_early
 
 RESULTS = Path("hvdrl-bench-sooner.jsonl")
 _COUNTED = (4, 8)  # Their steps are counted even where they have to share cores.
@@ -91,7 +91,7 @@ def show(results: Results) -> None:
                     f"{alone[1] / np.median(seconds):.2f}"
                     if timed and np.isfinite(np.median(seconds))
                     else "",
-                    "" if ranks > factor else _final(curves),
+                    "" if stops_early(ranks, factor) else _final(curves),
                 ]
             )
         header = ["", "reached", "updates, against 1 rank", "seconds", "times sooner", "final return"]

@@ -196,10 +196,14 @@ def _retuned(factor: int) -> Iterator[None]:
         yield
 
 
+def stops_early(ranks: int, factor: int) -> bool:
+    return ranks > min(factor, 4)
+
+
 def run(trial: Trial) -> dict[str, Any]:
-    """Ranks with no `sooner` stop at the target, since the rest of their run would take longest and say least."""
+    """Ranks with no `sooner`, and eight with it, stop at the target: the rest would take longest and say least."""
     task = TASKS[trial.task]
-    curve = Curve(task, trial.seed, stops=trial.ranks > trial.factor)
+    curve = Curve(task, trial.seed, stops=stops_early(trial.ranks, trial.factor))
 
     @hvdrl.distribute(sooner=trial.factor > 1, tracking=False)
     def train() -> dict[str, float]:

@@ -55,6 +55,10 @@ class Preempted(SystemExit):
         return str(self.args[0])
 
 
+class Terminated(Preempted):
+    """A signal has ended a rank that had no loop to save."""
+
+
 class RankFailedError(HvdrlError):
     """Another rank failed, so this one cannot go on."""
 

@@ -43,7 +43,11 @@ def seconds(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    return int(_positive(str(int(text))))
+    """Also from "1e3", "1,000" or "1000.0"."""
+    number = _positive(re.sub(r",(?=\d{3}\b)", "", text))
+    if not number.is_integer():
+        raise ValueError(text)
+    return int(number)
 
 
 def _interval(text: str) -> int | str:
@@ -99,8 +103,8 @@ def _or_none(kind: Kind) -> Kind:
     return dataclasses.replace(kind, parse=lambda text: None if text.lower() == "none" else kind.parse(text))
 
 
-_TRUTH = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
-SWITCH = Kind("true or false", _TRUTH.__getitem__)
+TRUTH = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false", "0", "no", "off"], False)
+SWITCH = Kind("true or false", TRUTH.__getitem__)
 _COUNT = Kind("a whole number above 0", _count)
 _SECONDS = Kind("a number of seconds above 0, or a time such as '10min'", seconds)
 _INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval)

@@ -13,6 +13,7 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 import hvdrl
 from hvdrl.adapter import Patches, Session, derive_seed
 from hvdrl.adapters.rllib import learner, outputs
+from hvdrl.adapters.rllib.resuming import Resuming
 
 _WARM_UP = "num_steps_sampled_before_learning_starts"
 
@@ -21,6 +22,7 @@ def install(patches: Patches) -> None:
     """Patch the algorithm, its learner and its outputs."""
     patches.wrap(Algorithm, "setup", _set_up)
     outputs.install(patches)
+    Resuming(patches)
     if hvdrl.size() > 1:
         learner.install(patches)
         patches.wrap(TrainIterCtx, "should_stop", _end_iteration_together)

@@ -15,7 +15,7 @@ from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Tra
 
 import hvdrl
 from hvdrl.adapter import Patches, Session
-from hvdrl.adapters.tianshou import pacing
+from hvdrl.adapters.tianshou import pacing, resuming
 from hvdrl.adapters.tianshou.data import own_episodes
 
 _POOL_EVERY = 500  # Environment steps.
@@ -39,10 +39,11 @@ class Trainers:
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
         with session.training_call(), session.sooner(isinstance(trainer, OnPolicyTrainer)) as sooner:
+            _describe(trainer)
             if sooner.factor > 1:
-                _describe(trainer)
                 pacing.scale(sooner, trainer)
-            result = original(trainer, *args, **kwargs)
+            with resuming.resumable(trainer):
+                result = original(trainer, *args, **kwargs)
             session.check()
         session.log_file("model.pt", partial(_save, trainer.algorithm))
         return result

@@ -12,6 +12,7 @@ import torch
 
 import hvdrl
 from hvdrl.adapter import Patches, Session
+from hvdrl.adapters.torchrl import resuming
 from hvdrl.adapters.torchrl.statistics import joined
 
 
@@ -62,9 +63,9 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
     session.record_as(trainer, attrgetter("collected_frames"), _save, ".pt")
     session.attach({"loss_module": trainer.loss_module})
     whole, trainer.total_frames = trainer.total_frames, session.env_steps(trainer.total_frames)
-    with session.training_call():
+    with session.training_call(), session.loop() as loop:
         try:
-            result = original(trainer)
+            result = resuming.train(loop, trainer, original) if loop.saves else original(trainer)
         finally:
             trainer.total_frames = whole
         session.check()

@@ -20,7 +20,7 @@ from hvdrl.host.cuda import prepare_thread
 from hvdrl.report.names import as_number
 from hvdrl.resume.loop import Loop
 from hvdrl.resume.schedule import Schedule
-from hvdrl.resume.states import Attributes, Shapes
+from hvdrl.resume.states import Attributes, Pickled, Shapes
 from hvdrl.sync.normalisers import Moments
 from hvdrl.sync.normalisers import merge as merge_moments
 
@@ -32,6 +32,7 @@ __all__ = [
     "Loop",
     "Moments",
     "Patches",
+    "Pickled",
     "Rollouts",
     "Schedule",
     "Session",

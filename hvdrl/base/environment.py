@@ -1,8 +1,14 @@
-"""Environment variables that hold for a while."""
+"""What the environment says, and variables that hold for a while."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """Where hvdrl keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdrl"
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from hvdrl.options import FIELDS, SWITCH, TAGS, Options, parse_arguments
+from hvdrl.options import FIELDS, SWITCH, TAGS, TRUTH, Options, parse_arguments, seconds
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
@@ -16,6 +17,45 @@ _REPEATED: dict[str, Any] = {
     "multiple": True,
     "callback": lambda context, flag, given: "\n".join(given) or None,
 }
+
+
+class Seconds(click.ParamType):
+    """A number of seconds, or a time such as `2min`."""
+
+    name = "time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            return (
+                0
+                if re.fullmatch(r"0+(\.0*)?\s*[a-z]*", text := str(value).strip().lower())
+                else seconds(text)
+            )
+        except ValueError:
+            self.fail(f"{value!r} is not a time. Write seconds, or a time such as 2min.", param, ctx)
+
+
+class Command(click.Command):
+    """Its switches also take a value, as in `--tracking false`. The words from the script on stay as they are."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = {
+            word: p for p in self.params if isinstance(p, click.Option) for word in p.opts + p.secondary_opts
+        }
+        own, rest = [], list(args)
+        while rest and rest[0].startswith("-") and rest[0] != "--":
+            word, equals, value = (whole := rest.pop(0)).partition("=")
+            option = options.get(word)
+            if option is None or not option.is_flag:
+                own += [whole, *(rest.pop(0) for _ in rest[: bool(option and not equals)])]
+                continue
+            if not equals and rest[1:] and rest[0].lower() in TRUTH and not os.path.isfile(rest[0]):
+                equals, value = "=", rest.pop(0)
+            if equals and value.lower() not in TRUTH:
+                raise click.BadParameter(f"{value!r} is not true or false.", ctx, option)
+            opposite = option.secondary_opts if word in option.opts else option.opts
+            own += [word] if not equals or TRUTH[value.lower()] else opposite[:1]
+        return super().parse_args(ctx, own + rest)
 
 
 def job_options(but: Collection[str] = ()) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

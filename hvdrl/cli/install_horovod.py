@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from hvdrl.base.environment import cache_folder
 from hvdrl.install import target, wheel
 
 
@@ -11,7 +12,7 @@ from hvdrl.install import target, wheel
 @click.option(
     "--cache-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    default=wheel.default_cache,
+    default=cache_folder,
     help="Where built wheels are kept.  [default: ~/.cache/hvdrl]",
 )
 @click.option("--force", is_flag=True, help="Build again even if a wheel is cached or installed.")

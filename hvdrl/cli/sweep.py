@@ -8,15 +8,16 @@ from typing import Any
 
 import click
 
-from hvdrl.cli.flags import COUNT, FILE, given_options, job_options, require_script
+from hvdrl.cli.flags import COUNT, FILE, Command, given_options, job_options, require_script
 from hvdrl.errors import HvdrlError
+from hvdrl.host import slurm
 from hvdrl.host.placement import placement
 from hvdrl.launcher.hosts import Hosts, gpu_count
+from hvdrl.launcher.launches import GRACE
 from hvdrl.launcher.script import Script
-from hvdrl.launcher.supervisor import GRACE
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=Command, context_settings={"allow_interspersed_args": False})
 @click.option("--seeds", help="How many seeds, from 0; or the seeds themselves, as in 1,2,7 or 10-14.")
 @click.option("--grid", "entries", multiple=True, help="A setting and its values, as in lr=1e-4,3e-4.")
 @click.option("--seed-flag", help="The script's name for its seed.  [default: found by itself]")
@@ -89,6 +90,8 @@ def _plan(
     from hvdrl.experiment.seats import seats
 
     grid, slots = Grid.parse(entries, seeds), Hosts(hosts, hostfile).slots
+    if not slots and (job := slurm.allocation()) and len(job.slots) > 1:
+        slots = job.slots if gpu_count() else job.cores
     target = Script(script, is_module, arguments, given_options(flags), os.getcwd())
     places = seats(slots, 0 if slots else gpu_count(), ranks, per_gpu, jobs)
     launcher = [*["--gloo"] * gloo, *[f"--network-interface={network_interface}"] * bool(network_interface)]

@@ -50,6 +50,11 @@ def start_horovod(hvd: ModuleType, settings: Mapping[str, str] = {}) -> None:
 
 def import_mpi(place: Placement) -> ModuleType:
     """mpi4py starts MPI, so that Horovod can be restarted without ending it."""
+    if not any(name in os.environ for name in ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")):
+        raise SetupError(
+            f"srun has started {place.size} tasks that MPI cannot join, and each would train a model of its own. "
+            "Use `srun --mpi=pmix`, or leave srun out: `hvdrl run train.py` takes the whole allocation."
+        )
     crowded = place.local_size > len(os.sched_getaffinity(0))
     MPI = _import_mpi4py({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {})
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

@@ -65,8 +65,9 @@ def last_line(notes: Iterable[Note], code: int, received: int | None) -> str:
         return f"{stopped.text} Run the same command to go on."
     if received or stopped:
         cause = "Ctrl-C" if received in (None, signal.SIGINT) else signal.Signals(received or 0).name
+        cause = (stopped and stopped.text) or cause
         when = "" if any(note.kind == "started" for note in notes) else " before the script had started"
-        return f"{cause} ended the job on all ranks{when}. With --checkpoint-dir, a job can go on from its last save."
+        return f"{cause} ended the job on all ranks{when}. A loop that saves to --checkpoint-dir can go on."
     for place, note in enumerate(notes):
         if note.kind == "failed":
             return f"rank {note.rank} failed: {note.text.rstrip('.:')}. Fix that (see above), and run again."

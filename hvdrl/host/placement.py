@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hvdrl.errors import SetupError
+from hvdrl.host.slurm import per_node
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ _LAUNCHERS = [
         "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
     ("mpi", "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS"),
-    ("mpi", "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_NTASKS_PER_NODE"),
 ]
+_OF_A_STEP = ("PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
 
 
 def placement(environment: Mapping[str, str] = os.environ) -> Placement:
@@ -37,6 +38,11 @@ def placement(environment: Mapping[str, str] = os.environ) -> Placement:
         if rank and size:
             local_rank = local_rank or environment.get("SLURM_LOCALID") or rank
             return Placement(launcher, int(rank), int(size), int(local_rank), int(local_size or 1))
+    # An interactive shell is a step too, in which only the first task runs anything.
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in environment:
+        rank, size, local_rank, node = (environment[f"SLURM_{name}"] for name in _OF_A_STEP)
+        here = per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+        return Placement("mpi", int(rank), int(size), int(local_rank), here[min(int(node), len(here) - 1)])
     if "TORCHELASTIC_RUN_ID" in environment and environment.get("WORLD_SIZE", "1") != "1":
         raise SetupError(
             "This script was started by torchrun, where each process would train a model of its own. "

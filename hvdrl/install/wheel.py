@@ -25,11 +25,6 @@ BUILD_VARIABLES = {
 }
 
 
-def default_cache() -> Path:
-    """The folder that keeps built wheels and their logs."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdrl"
-
-
 def install(target: Target, cache: Path, force: bool, sdist: Path | None, say: Say) -> None:
     """Make the installed Horovod the one built for this torch, Python and MPI."""
     if target.why_no_nccl:

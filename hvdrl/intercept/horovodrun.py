@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import sys
@@ -13,6 +14,7 @@ from hvdrl.base.patches import Patches
 from hvdrl.host import endings
 from hvdrl.host.children import die_with_parent
 from hvdrl.host.endings import Note
+from hvdrl.host.exits import SUPERVISOR
 from hvdrl.install.target import built_with_mpi
 
 
@@ -48,8 +50,17 @@ def _say_for_gloo(text: str) -> None:
 
 
 def _exec_mpirun(original: Callable[..., NoReturn], shell: str, words: list[str], env: Any) -> NoReturn:
-    """With no shell left in between, signals reach mpirun."""
-    original(shell, [*words[:-1], f"exec {words[-1].replace(' --tag-output', '', 1)}"], env)
+    """With no shell left in between, signals reach mpirun.
+
+    But for SIGTERM: a scheduler sends that to every process, and mpirun would give the ranks two seconds to save.
+    """
+    command = shlex.split(words[-1].replace(" --tag-output", "", 1))
+    if SUPERVISOR in env:
+        die_with_parent(signal.SIGINT)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    # Inside a Slurm job, mpirun would count that job's tasks as the only slots.
+    own = {"OMPI_MCA_ras": "^slurm", "OMPI_MCA_plm": "^slurm"} if "SLURM_JOB_ID" in env else {}
+    original(shutil.which(command[0], path=env.get("PATH")) or command[0], command, {**own, **env})
 
 
 def main() -> int:

@@ -23,12 +23,14 @@ from hvdrl.data.seeds import Seeds
 from hvdrl.errors import Failure, UnsupportedError
 from hvdrl.files.files import Files
 from hvdrl.host import trial
+from hvdrl.host.placement import placement
 from hvdrl.intercept import install
 from hvdrl.job import counters, ending
 from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
 from hvdrl.job.registry import Registry
 from hvdrl.job.trainings import Trainings
 from hvdrl.options import Options
+from hvdrl.report import sender
 from hvdrl.report.best import Best
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
@@ -51,6 +53,8 @@ class Job:
         self.on_close: list[Callable[[], None]] = []
         self.on_pool: list[Callable[[], None]] = []
         """Collectives through which adapters merge statistics that the core does not know."""
+        if automatic and options.tracking and placement().rank == 0:
+            sender.warm_up()
         self.world = world.connect(options)
         self.group: Group = self.world.lockstep if self.world else Group()
         self.state = JobState(options, self.group.size)
@@ -93,6 +97,10 @@ class Job:
             install.one_process(self.patches, self._count_lone_step)
         if self.automatic:
             self.checkpoints.open(self._watch_logs)
+            if (
+                "SLURM_JOB_ID" in os.environ
+            ):  # There the MLflow writer does not outlast a rank that is killed.
+                self.checkpoints.tidy_up_on_signals()
             self._registry.watch(self.state.options.disable_adapters)
 
     def close(self, error: BaseException | None, expected_work: bool = True) -> None:
@@ -104,9 +112,12 @@ class Job:
             error = late
             raise
         finally:
+            if error is not None:
+                self.checkpoints.rescue(error)
             self._undo()
             if error is not None:
                 ending.fail(self.world, self.run, error)
+            sender.cool_down()
             if self.world:
                 self.world.lockstep.reset()
                 self.world.watchdog.on_abort = lambda failure: None
@@ -235,6 +246,7 @@ class Job:
 
     def _on_abort(self, failure: Failure) -> None:
         """In the watchdog's thread, while the script may be anywhere."""
+        self.checkpoints.rescue(None)
         if self.files:
             self.files.abandon()
         ending.record(self.world, self.run, failure)
@@ -262,7 +274,7 @@ class Job:
             self.state.count_step(optimizer)
             if not self._stepped:
                 self._stepped = True
-                self.checkpoints.require_honoured()
+                self.checkpoints.first_step(self.find)
                 self.reports.start([optimizer])
         elif not self._stepped:
             self._stepped = True
@@ -274,7 +286,7 @@ class Job:
             return
         self._stepped = True
         self.budget.require_honoured()
-        self.checkpoints.require_honoured()
+        self.checkpoints.first_step(self.find)
         self.ranks.audit.sameness.compare_first()
         if self.automatic and not self.budget.saves_time:
             self.reports.summary.note(

@@ -28,7 +28,8 @@ from hvdrl.host import children
 from hvdrl.host.placement import placement
 from hvdrl.launcher import script as scripts
 from hvdrl.launcher.hosts import gpu_count
-from hvdrl.launcher.supervisor import GRACE, supervise
+from hvdrl.launcher.launches import Launcher
+from hvdrl.launcher.supervisor import supervise
 from hvdrl.options import Options, parse_arguments
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def main() -> int:
         children.die_with_parent(signal.SIGTERM)
         script, ranks = scripts.Script.decode(sys.argv[2]), sys.argv[3]
         if ranks != "1":
-            return supervise(script, ["-np", ranks], GRACE, 0, __name__)
+            return supervise(script, Launcher(["-np", ranks]), __name__)
         scripts.run_here(script, _run)
     else:
         scripts.main(_run)

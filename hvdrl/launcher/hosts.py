@@ -10,6 +10,7 @@ from pathlib import Path
 from hvdrl.host.trial import has_gpus
 
 _NAME = r"\w[\w.-]*"
+_HOST = re.compile(rf"({_NAME})(?::([1-9]\d*))?((?:\s+(?:max[_-])?slots\s*=\s*[1-9]\d*)*)", re.IGNORECASE)
 
 
 def gpu_count() -> int:
@@ -42,14 +43,15 @@ class Hosts:
         """By host. A host file has a `name slots=N` on each line, and may be a pipe, which can be read once."""
         if sum(map(bool, (self.hosts, self.hostfile, self.host_discovery_script))) > 1:
             raise ValueError("Give only one of -H, --hostfile and --host-discovery-script.")
-        entries = self.hostfile.read_text().splitlines() if self.hostfile else (self.hosts or "").split(",")
         slots: dict[str, int] = {}
-        for entry in filter(None, (entry.partition("#")[0].strip() for entry in entries)):
-            if not (match := re.fullmatch(rf"({_NAME})(?:(?::|\s+slots=)([1-9]\d*))?", entry)):
+        for entry in filter(None, (entry.partition("#")[0].strip() for entry in self._entries())):
+            if not (match := _HOST.fullmatch(entry)):
                 raise ValueError(
                     f"{entry!r} is not a host. Write it as name:4, or in a file as name slots=4."
                 )
-            slots[match[1]] = slots.get(match[1], 0) + int(match[2] or 1)
+            given = dict(re.findall(r"([a-z]+)\w*\s*=\s*(\d+)", match[3].lower().replace("-", "_")))
+            count = match[2] or given.get("slots") or given.get("max") or 1
+            slots[match[1]] = slots.get(match[1], 0) + int(count)
         if not slots and (self.hosts is not None or self.hostfile):
             raise ValueError(
                 f"{self.hostfile or '-H'} names no host. Write name:4, or in a file name slots=4."
@@ -67,6 +69,14 @@ class Hosts:
                 raise ValueError(f"{self.network_interface!r} is not a network interface, such as eth0.")
             words += ["--network-interfaces", self.network_interface]
         return words + self._elastic_arguments(ranks, slots) if self.elastic else words
+
+    def _entries(self) -> list[str]:
+        if self.hostfile is None:
+            return (self.hosts or "").split(",")
+        try:
+            return self.hostfile.read_text("utf-8-sig").splitlines()
+        except UnicodeDecodeError:
+            raise ValueError(f"{self.hostfile} is not UTF-8 text. Save it in that encoding.") from None
 
     def _elastic_arguments(self, ranks: int, slots: dict[str, int]) -> list[str]:
         least = self.min_np or ranks

@@ -3,10 +3,13 @@
 import atexit
 import base64
 import builtins
+import gc
+import importlib
 import json
 import os
 import runpy
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -18,6 +21,9 @@ from hvdrl.host import endings
 from hvdrl.host.endings import Note
 from hvdrl.host.placement import placement
 from hvdrl.intercept import trial
+from hvdrl.launcher import srun
+from hvdrl.options import Options
+from hvdrl.report import sender
 
 
 class Script(NamedTuple):
@@ -40,6 +46,7 @@ class Script(NamedTuple):
 
 def run(script: Script, rank: int, execute: Callable[[Script], object] | None = None) -> None:
     """Run the script in this process, or else call `execute` in its place."""
+    _load(script, rank)
     trial.enter(rank)
     from hvdrl.intercept import exits
     from hvdrl.job import open_jobs
@@ -49,7 +56,9 @@ def run(script: Script, rank: int, execute: Callable[[Script], object] | None = 
     try:
         with open_jobs.running(script.options) as job:
             exits.on_sudden_exit(job.patches, lambda code, site: Note("left", rank, code, site).send())
-            Note("started", rank).send()
+            Note(
+                "started", rank, 0, "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(defaultdict(str, os.environ))
+            ).send()
             namespace = (execute or run_code)(script)  # Kept, so that the job's last check sees its models.
         del namespace
     except RankFailedError as error:
@@ -92,6 +101,8 @@ def main(run: Callable[[Script, int], None] = run) -> None:
 
 
 def _run_as_rank(script: Script, run: Callable[[Script, int], None]) -> None:
+    srun.take_place()
+    _load(script, placement().rank)
     from hvdrl.comm import elastic
     from hvdrl.intercept import debugger
 
@@ -106,6 +117,17 @@ def _run_as_rank(script: Script, run: Callable[[Script, int], None]) -> None:
         if stop.number:
             raise
         elastic.rejoin()
+
+
+def _load(script: Script, rank: int) -> None:
+    """torch, while rank 0's writer loads MLflow. The garbage collector would only slow that, and the exit too."""
+    if "hvdrl.job.open_jobs" not in sys.modules:
+        if rank == 0 and script.options.get("tracking", Options.from_environment().tracking):
+            sender.warm_up()
+        gc.disable()
+        importlib.import_module("hvdrl.job.open_jobs")
+        gc.freeze()
+        gc.enable()
 
 
 def run_code(script: Script) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import os
 import re
+import signal
 import sys
 import traceback
 
 from hvdrl.base.credentials import without_credentials
 from hvdrl.base.frames import is_installed
-from hvdrl.errors import Failure, Preempted
+from hvdrl.errors import Failure, Preempted, Terminated
 from hvdrl.host import endings
 from hvdrl.host.endings import Note
 
@@ -16,7 +17,10 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Horovod has been shu
 
 def show(error: BaseException, rank: int) -> None:
     """Print the traceback with its rank, or one line where the rank is not at fault. `hvdrl run` gets a note."""
-    if isinstance(error, Preempted):
+    if isinstance(error, Terminated):
+        note = Note("stopped", rank, 0, signal.Signals(error.number).name)
+        text = f"\nhvdrl: {error}\n" * (rank == 0 and not endings.has_listener())
+    elif isinstance(error, Preempted):
         note = Note("stopped", rank, error.number, str(error))
         in_last_line = error.number and endings.has_listener()
         text = f"\nhvdrl: {error}\n" * (rank == 0 and not in_last_line)
@@ -34,7 +38,7 @@ def show(error: BaseException, rank: int) -> None:
             f"hvdrl: rank {rank} failed.\n{without_credentials(''.join(traceback.format_exception(error)))}"
         )
     print(text, end="", file=sys.__stderr__, flush=True)
-    if note.code or not isinstance(error, Preempted):
+    if not isinstance(error, Preempted) or error.number:
         note.send()
 
 

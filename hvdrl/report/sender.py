@@ -1,11 +1,14 @@
 """On rank 0: the spool, and the process that sends it."""
 
+import atexit
+import json
 import os
 import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,33 @@ from hvdrl.report.spool import Spool
 
 WRITER = "hvdrl.report.writer"
 # Without the working directory on its path, where a user's `random.py` could shadow a library.
-_START_WRITER = f"import os, sys; del sys.path[0]; from {WRITER} import main; os._exit(main(*sys.argv[1:]))"
+_START_WRITER = (
+    f"import os, sys; del sys.path[0]; from {WRITER} import wait_for_work; os._exit(wait_for_work())"
+)
 _LONGEST_WAIT = 45
 _LISTED = 6
+_idle: dict[int, "subprocess.Popen[bytes]"] = {}  # By this process's id, since a fork must start its own.
+
+
+def warm_up() -> None:
+    """Start a writer now, so that it loads MLflow while this process loads torch and the script."""
+    if os.getpid() not in _idle or _idle[os.getpid()].poll() is not None:
+        _idle[os.getpid()] = subprocess.Popen(
+            [sys.executable, "-c", _START_WRITER],
+            env={**os.environ, "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+
+@atexit.register
+def cool_down() -> None:
+    """End a writer that has got no work."""
+    if writer := _idle.pop(os.getpid(), None):
+        with writer:
+            writer.kill()
 
 
 class Sender:
@@ -69,18 +96,17 @@ class Sender:
             self._warn_once("end", f"The MLflow run is incomplete ({problem}). To send the rest, {resend}")
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        folder = self.spool.folder
-        with (folder / "writer.log").open("wb") as log, self.spool.records.open("a+b") as records:
-            return subprocess.Popen(
-                [sys.executable, "-c", _START_WRITER, str(folder), str(os.getpid()), str(records.fileno())],
-                cwd=self._folder,
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[records.fileno()],
-                start_new_session=True,
+        """The script may have set variables since the writer started, such as a server's password."""
+        warm_up()
+        writer, spool = _idle.pop(os.getpid()), self.spool
+        records = f"/proc/{os.getpid()}/fd/{spool.descriptor}"
+        assert writer.stdin is not None
+        with suppress(BrokenPipeError):  # `wait` reports a writer that has failed.
+            writer.stdin.write(
+                json.dumps([str(spool.folder), records, self._folder, {**os.environ}]).encode() + b"\n"
             )
+            writer.stdin.flush()
+        return writer
 
     def _problem(self, path: Path) -> str:
         return (

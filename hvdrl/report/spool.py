@@ -27,6 +27,10 @@ class Spool:
         self._file = open(descriptor or self.records, "a+b", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close).atexit = False  # A job may end in an exit handler.
 
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
+
     @classmethod
     def create(cls, parent: Path | None) -> "Spool":
         """In a folder that the job's launches share, or else in a temporary one."""

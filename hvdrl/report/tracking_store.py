@@ -1,11 +1,16 @@
 """Where a folder's runs are kept."""
 
 import fcntl
+import gc
+import importlib
 import os
 import shutil
+import sqlite3
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+
+from hvdrl.base.environment import cache_folder
 
 DEFAULT_URI = "sqlite:///mlflow.db"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -42,6 +47,19 @@ def limit_requests() -> None:
         os.environ.setdefault(name, value)
 
 
+def load_mlflow() -> None:
+    """In a process of hvdrl's own. The garbage collector would take a quarter of the time, and find nothing."""
+    limit_requests()
+    gc.disable()
+    try:
+        importlib.import_module(
+            "mlflow.store.tracking.sqlalchemy_store" if default_uri().startswith("sqlite") else "mlflow"
+        )
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def open_store(uri: str) -> None:
     """Raises if it does not answer."""
     limit_requests()
@@ -56,8 +74,6 @@ def create_store(uri: str) -> None:
     path = sqlite_file(uri)
     if path is None or path.exists():
         return
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         folder = os.open(path.parent, os.O_RDONLY)
@@ -67,7 +83,7 @@ def create_store(uri: str) -> None:
         if path.exists():
             return
         draft = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdrl-store-")), "mlflow.db")
-        SqlAlchemyStore(f"sqlite:///{draft}", "./mlruns").engine.dispose()
+        _build(draft)
         part = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
         stack.callback(part.unlink, missing_ok=True)
         shutil.copyfile(draft, part)
@@ -76,3 +92,21 @@ def create_store(uri: str) -> None:
         except OSError:  # Another job was first, or this file system has no links.
             if not path.exists():
                 part.rename(path)
+
+
+def _build(draft: Path) -> None:
+    """MLflow makes its tables by replaying every migration, so the empty tables are cached for each version."""
+    import mlflow
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    empty = cache_folder() / f"mlflow-{mlflow.__version__}.db"
+    if cached := os.access(empty, os.R_OK):
+        shutil.copyfile(empty, draft)
+    SqlAlchemyStore(f"sqlite:///{draft}", "./mlruns").engine.dispose()  # It adds the default experiment.
+    if not cached:
+        with suppress(OSError, sqlite3.Error):  # The cache may be read-only.
+            empty.parent.mkdir(parents=True, exist_ok=True)
+            part = shutil.copyfile(draft, empty.with_suffix(f".{os.urandom(6).hex()}"))
+            with closing(sqlite3.connect(part)) as tables, tables:
+                tables.execute("DELETE FROM experiments")
+            os.replace(part, empty)

@@ -4,10 +4,12 @@ It is a process, not a thread, so that MLflow touches neither the script's rando
 and so that a run whose rank 0 was killed can still be marked KILLED.
 """
 
+import json
 import os
 import select
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,16 +17,37 @@ from pathlib import Path
 from hvdrl.base.credentials import without_credentials
 from hvdrl.report.delivery import Delivery
 from hvdrl.report.spool import Spool, write_atomically
-from hvdrl.report.tracking_store import limit_requests
+from hvdrl.report.tracking_store import limit_requests, load_mlflow
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _LAST_TRIES = 3  # Many jobs may be writing to one SQLite store.
+
+
+def wait_for_work() -> int:
+    """A rank's writer. It loads MLflow, and meanwhile learns from its standard input which spool to follow."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    rank_pid, loading = str(os.getppid()), threading.Thread(target=load_mlflow, daemon=True)
+    loading.start()
+    if not (line := sys.stdin.buffer.readline()):
+        return 0
+    folder, records, working_folder, variables = json.loads(line)
+    try:  # Through the rank's own handle, in case the folder has been removed.
+        descriptor = str(os.open(records, os.O_RDWR | os.O_APPEND))
+    except OSError:
+        descriptor = ""
+    with suppress(OSError), open(f"{folder}/writer.log", "wb") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    loading.join()
+    os.environ.update(variables)
+    with suppress(OSError):
+        os.chdir(working_folder)
+    return main(folder, rank_pid, descriptor)
 
 
 def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
     """Follow the spool for as long as the rank lives. Without a rank, write what is there."""
-    if rank_pid:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, signal.SIG_IGN)
     limit_requests()  # A dead server is asked again from the loop below.
     spool = Spool(Path(folder).absolute(), int(descriptor) if descriptor else None)
     earlier = spool.take_turn()
@@ -61,7 +84,7 @@ def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
                 return spool.ARTIFACTS_KEPT
             spool.remove()
             return 0
-        time.sleep(0.1)
+        time.sleep(0.05)
 
 
 def _send_earlier(spool: Spool) -> None:

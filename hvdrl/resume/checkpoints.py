@@ -1,21 +1,26 @@
 """A job's checkpoint options, and the loops that honour them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from hvdrl.base.frames import call_site
 from hvdrl.base.messages import log, warn
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
-from hvdrl.errors import UnsupportedError
+from hvdrl.errors import Preempted, UnsupportedError
+from hvdrl.host import trial
 from hvdrl.options import Options
 from hvdrl.report.run import Run
 from hvdrl.resume import identity
 from hvdrl.resume.loop import Hooks, Loop, Place, SavedLoop
 from hvdrl.resume.own_state import OwnState
+from hvdrl.resume.rescue import Rescue
+from hvdrl.resume.signals import raise_on_termination
 from hvdrl.resume.storage import CheckpointStorage
+from hvdrl.sync.walk import Roots, stack_roots
 
 _NEED_A_FOLDER = ("checkpoint_every", "keep_last", "checkpoint_buffers", "resume")
 # Not per job: a script may call its decorated function once per seed.
@@ -35,6 +40,8 @@ class Checkpoints:
         self._hooks = hooks
         self._store: CheckpointStorage | None = None
         self._running: SavedLoop | None = None
+        self._rescue: Rescue | None = None
+        self._undo = ExitStack()
 
     def open(self, watch_logs: Callable[[], None]) -> None:
         """A collective, once `checkpoint_dir` is known."""
@@ -50,6 +57,7 @@ class Checkpoints:
             self._running.close()
         if self._store:
             self._store.close()
+        self._undo.close()
 
     @contextmanager
     def loop(self) -> Iterator[Loop]:
@@ -79,12 +87,30 @@ class Checkpoints:
         """For a library that cannot resume, but whose own files follow `checkpoint_every` and `keep_last`."""
         self._claimed = self._claimed or self._store is None
 
-    def require_honoured(self) -> None:
-        if not self._claimed and (given := self._given()):
-            raise UnsupportedError(
-                f"{call_site()}: {given[0]} is set, but this training could not be resumed. Checkpoints need "
-                "d3rlpy, Stable-Baselines3, Lightning, or a loop over hvdrl.resumable()."
+    def first_step(self, find: Callable[[Roots], Mapping[str, Any]]) -> None:
+        """If no loop saves, the weights are at least to be rescued."""
+        if self._claimed or not (given := self._given()):
+            return
+        if self._store is None:
+            raise UnsupportedError(f"{call_site()}: {given[0]} needs checkpoint_dir. Set that too.")
+        self.tidy_up_on_signals()
+        if self._group.rank == 0:
+            self._rescue = Rescue(self._store.path, find, stack_roots())
+            text = (
+                "this training could not be resumed, since hvdrl does not know its loop. A signal or a failure "
+                f"leaves its weights in {self._store.path}. To resume, loop over hvdrl.resumable()"
             )
+            self._hooks.summary.note("rescue", text) if trial.current() else warn(
+                f"checkpoint_dir is set, but {text}."
+            )
+
+    def tidy_up_on_signals(self) -> None:
+        self._undo.callback(raise_on_termination())
+
+    def rescue(self, error: BaseException | None) -> None:
+        """For a job that is cut short. Any thread may call this."""
+        if self._rescue and not self._running and type(error) is not Preempted:
+            self._rescue.save(error, self._state.steps)
 
     def _find_place(self, store: CheckpointStorage) -> Place:
         earlier, stored = _loops[store.path], store.loops()

@@ -3,9 +3,15 @@
 import os
 import signal
 import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+from hvdrl.errors import Terminated
+
 _NUMBERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_WHOLE = ("torch.optim", "hvdrl.sync", "hvdrl.comm")  # Code that is not to be left halfway.
 
 
 class Signals:
@@ -43,3 +49,35 @@ class Signals:
             raise KeyboardInterrupt
         else:
             self.received = number
+
+
+def raise_on_termination() -> Callable[[], None]:
+    """Have SIGTERM and SIGUSR1 end the job as an exception would, so that it can tidy up. Returns the undoing."""
+    pid, main = os.getpid(), threading.current_thread() is threading.main_thread()
+    numbers = [number for number in _NUMBERS[:2] if main and signal.getsignal(number) is signal.SIG_DFL]
+    raised = False
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        nonlocal raised
+        if os.getpid() != pid:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif raised:
+            return
+        elif any(
+            str(each.f_globals.get("__name__")).startswith(_WHOLE) for each, _ in traceback.walk_stack(frame)
+        ):
+            (again := threading.Timer(0.003, os.kill, (pid, number))).daemon = True
+            again.start()
+        else:
+            raised = True
+            raise Terminated(f"{signal.Signals(number).name} ended the job.", number)
+
+    def undo() -> None:
+        for number in numbers if not raised else ():  # A second signal must not cut the tidying short.
+            if signal.getsignal(number) is stop:
+                signal.signal(number, signal.SIG_DFL)
+
+    for number in numbers:
+        signal.signal(number, stop)
+    return undo

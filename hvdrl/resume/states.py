@@ -1,8 +1,9 @@
 """Reads the state of what a loop trains with, and writes it back in place."""
 
+import io
 import random
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,22 @@ class Shapes(Attributes):
     def __init__(self, module: Module) -> None:
         super().__init__(module, [])
         self.module = module
+
+
+class Pickled:
+    """A library's own state, which only pickle can hold. Loading it runs code, as that library's own files do."""
+
+    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        self._read, self._write = read, write
+
+    def state_dict(self) -> dict[str, bytes]:
+        """What `read` gives, as bytes."""
+        torch.save(self._read(), data := io.BytesIO(), pickle_protocol=4)
+        return {"pickle": data.getvalue()}
+
+    def load_state_dict(self, state: Mapping[str, bytes]) -> None:
+        """Call `write` with it. Its tensors are on the CPU."""
+        self._write(torch.load(io.BytesIO(state["pickle"]), "cpu", weights_only=False))
 
 
 def unfold(path: str, thing: Any) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from hvdrl.host.slurm import Allocation, per_node
 from hvdrl.launcher.hosts import Hosts
 
 
@@ -44,3 +45,20 @@ def test_the_discovery_scripts_path_is_quoted(folder):
 def test_bad_hosts(given, text):
     with pytest.raises(ValueError, match=text):
         Hosts(**given).arguments(2)
+
+
+def test_a_host_file_as_editors_and_open_mpi_write_it(tmp_path):
+    text = "a slots = 2 max_slots=4\r\n\r\nb\tMAX-SLOTS=3\r\n"
+    (path := tmp_path / "my hosts").write_text(text, "utf-8-sig")
+    assert Hosts(hostfile=path).slots == {"a": 2, "b": 3}
+    path.write_text(text, "utf-16")
+    with pytest.raises(ValueError, match="my hosts is not UTF-8"):
+        Hosts(hostfile=path).arguments(2)
+
+
+def test_ranks_fill_an_allocations_slots_and_then_its_cores():
+    assert (per_node("4(x2),2"), per_node("a100:8")) == ([4, 4, 2], [8])
+    job = Allocation("7", {"a": 2, "b": 1}, {"a": 2, "b": 4})
+    assert [job.spread(ranks) for ranks in (1, 3, 6)] == [{"a": 1}, {"a": 2, "b": 1}, {"a": 2, "b": 4}]
+    with pytest.raises(ValueError, match="more than the 6 cores"):
+        job.spread(7)

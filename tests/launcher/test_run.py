@@ -92,3 +92,26 @@ def test_the_public_names_load_neither_horovod_nor_mlflow(launch):
         sys.executable, "-c", f"import sys; from hvdrl import *; print({heavy} & set(sys.modules))"
     )
     assert ended.out == "set()\n", ended
+
+
+def test_flags_as_users_type_them(launch, folder):
+    source = "import sys, hvdrl.adapter as a; o = a.Session.current().options; print(o.check_every, o.tracking, o.shard, *sys.argv[1:])"
+    flags = [
+        "--check-every",
+        "1e3",
+        "--grace",
+        "2min",
+        "--tracking",
+        "False",
+        "--no-shard=no",
+        "--gloo",
+        "off",
+    ]
+    ended = launch(*hvdrl_run(1), *flags, write_script(folder, source), "--tracking", "false", tracking=True)
+    assert ended.out == "1000 False True --tracking false\n", ended
+    for bad, cause in [
+        ("--grace=soon", "not a time"),
+        ("--shard=maybe", "not true or false"),
+        ("--keep-last=1.5", "whole"),
+    ]:
+        assert cause in launch(*hvdrl_run(1), bad, "train.py").err

@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 
 from tests.resume.support import saved_steps
-from tests.support.processes import Launch, hvdrl_run, write_script
+from tests.support.processes import ROOT, Launch, hvdrl_run, write_script
 
 SCRIPT = """
 import os, pathlib, zlib, torch, hvdrl
@@ -32,6 +32,21 @@ for step in hvdrl.resumable(int(os.environ["STEPS"]), model=model, optimizer=opt
     optimizer.step()
 print(zlib.crc32(model.weight.detach().numpy()))
 """
+TIANSHOU = """
+import os, pathlib, zlib, numpy as np, torch, hvdrl
+from tianshou.trainer import OfflineTrainerParams
+from tests.adapters.tianshou.recipes import RECIPES, recorded
+np.random.seed(0), torch.manual_seed(0)
+task, make = RECIPES["CQL"]
+buffer, cql = recorded(task), make()
+pathlib.Path(f"{hvdrl.rank()}.pid").write_text(str(os.getpid()))
+hvdrl.barrier()
+pathlib.Path("started").touch()
+epochs = -(-int(os.environ["STEPS"]) // 7)
+cql.run_training(OfflineTrainerParams(buffer=buffer, max_epochs=epochs, epoch_num_steps=7, batch_size=8, verbose=False))
+print(zlib.crc32(torch.nn.utils.parameters_to_vector(cql.parameters()).detach().numpy()))
+"""
+SCRIPTS = {"an own loop": SCRIPT, "Tianshou": TIANSHOU}
 
 
 def whole_steps(saved):
@@ -45,13 +60,17 @@ def whole_steps(saved):
     return saved_steps(saved)
 
 
-def run(folder, kills, seed):
+def run(folder, kills, seed, source=SCRIPT):
     draw, counts, newest, saved = random.Random(seed), Counter(), 0, folder / "saved"
-    saving, script = ["--checkpoint-dir", saved, "--checkpoint-every", "3"], write_script(folder, SCRIPT)
+    saving, script = ["--checkpoint-dir", saved, "--checkpoint-every", "3"], write_script(folder, source)
 
     def start(via, flags, steps):
         (folder / "started").unlink(missing_ok=True)
-        return Launch([*hvdrl_run(2, via), "--no-tracking", *flags, script], folder, {"STEPS": str(steps)})
+        return Launch(
+            [*hvdrl_run(2, via), "--no-tracking", *flags, script],
+            folder,
+            {"STEPS": str(steps), "PYTHONPATH": str(ROOT)},
+        )
 
     for number in range(kills):
         job, rank = start(draw.choice(["mpi", "gloo"]), saving, 10**6), draw.randrange(2)
@@ -78,9 +97,11 @@ def run(folder, kills, seed):
 @click.option("--kills", default=50)
 @click.option("--seed", default=0)
 def main(kills, seed):
-    with tempfile.TemporaryDirectory() as temporary:
-        (folder := Path(temporary, "job")).mkdir()
-        click.echo(f"{kills} kills, and the weights of an unbroken job: {run(folder, kills, seed)}")
+    for name, source in SCRIPTS.items():
+        with tempfile.TemporaryDirectory() as temporary:
+            (folder := Path(temporary, "job")).mkdir()
+            counts = run(folder, kills // len(SCRIPTS), seed, source)
+            click.echo(f"{name}: {kills // len(SCRIPTS)} kills, and the weights of an unbroken job: {counts}")
 
 
 if __name__ == "__main__":

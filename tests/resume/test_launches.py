@@ -1,11 +1,9 @@
 """Whole launches that are killed, signalled, restarted or resized."""
 
-import shutil
 import signal
-import sys
-import time
 
 import pytest
+import torch
 
 from tests.resume import soak
 from tests.resume.support import saved_steps
@@ -189,20 +187,55 @@ def test_bare_horovodrun_forwards_sigusr1_to_mpirun(folder):
     assert (ended.code, "SIGUSR1 ended the job" in ended.err) == (128 + signal.SIGUSR1, True), ended
 
 
-@pytest.mark.slow
-def test_the_slurm_example_requeues(folder):
-    """`scontrol` is a stand-in that records its calls."""
-    control = '#!/bin/sh\n[ "$1" = show ] && echo localhost || echo "$@" >requeued\n'
-    (folder / write_script(folder, control, "bin/scontrol")).chmod(0o700)
-    (folder / "slowly").touch()
-    env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "localhost", "SLURM_GPUS_ON_NODE": "2", "STEPS": "500"}
-    env |= {"PATH": f"{folder}/bin:{sys.prefix}/bin:/usr/bin:/bin", "HVDRL_TRACKING": "0"}
+def test_sigterm_to_every_process_leaves_the_whole_grace(folder):
+    slowly = "time.sleep(5 if step == 7 else 0)"
     job = Launch(
-        [shutil.which("bash"), ROOT / "examples/slurm_requeue.sh", loop(folder, always=PAUSE)], folder, env
+        [*hvdrl_run(2), "--no-tracking", "--grace", "2min", *SAVING, loop(folder, always=slowly)], folder
     )
     job.wait_for(folder / "reached")
-    time.sleep(0.2)
-    job.process.send_signal(signal.SIGUSR1)
+    assert "mpirun" in [process.name() for process in job.alive()]
+    for process in job.alive():
+        process.terminate()
     ended = job.wait()
-    assert (folder / "requeued").read_text() == "requeue 7\n", ended
-    assert saved_steps(folder / "checkpoints/7")[0] > 7
+    assert (ended.code, ended.left, "SIGTERM ended the job at step" in ended.err) == (143, [], True), ended
+    assert saved_steps(folder / "säved files")[-1] > 7
+
+
+UNEDITED = """
+import os, pathlib, sys, time, numpy as np, torch
+def main():
+    actor, log_alpha = torch.nn.Linear(1, 1, bias=False), torch.zeros(1, requires_grad=True)
+    torch.nn.init.zeros_(actor.weight)
+    optimizer = torch.optim.SGD([actor.weight, log_alpha], np.float64(1), momentum=1e-30)
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+    for step in range(3):
+        optimizer.zero_grad()
+        (actor(torch.tensor([1.0 + 2 * rank])) + log_alpha).backward()
+        optimizer.step()
+    if sys.argv[1] == "fail" and rank:
+        raise RuntimeError("diverged")
+    pathlib.Path("reached").touch()
+    time.sleep(100)
+main()
+"""
+
+
+@pytest.mark.parametrize(("ranks", "end"), [(1, "signal"), (2, "fail"), slow(2, "signal")])
+def test_an_unedited_loop_leaves_its_weights(folder, ranks, end):
+    job = Launch(
+        [*hvdrl_run(ranks), "--checkpoint-dir", "saved", write_script(folder, UNEDITED), end], folder
+    )
+    if end == "signal":
+        job.wait_for(folder / "reached")
+        job.process.terminate()
+    ended = job.wait()
+    assert (ended.code, ended.err.count("This is not a resume")) == (143 if end == "signal" else 1, 1), ended
+    assert "go on." not in ended.err.replace("can go on.", "")
+    (path,) = folder.glob("saved/rescued-*-step3.pt")
+    saved = torch.load(path)
+    assert (saved["modules"]["actor"]["weight"].item(), saved["tensors"]["log_alpha"].item()) == (
+        -3 * ranks,
+        -3,
+    )
+    assert saved["optimizers"]["optimizer"]["state"][0]["momentum_buffer"].item() == ranks
+    assert [run.info.status for run in tracking.runs(folder)] == ["KILLED" if end == "signal" else "FAILED"]

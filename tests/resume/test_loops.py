@@ -104,7 +104,7 @@ def test_options_raise_where_nothing_can_resume():
     def plain():
         torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
 
-    with pytest.raises(hvdrl.UnsupportedError, match="checkpoint_dir is set, but this training could not be"):
+    with pytest.warns(hvdrl.HvdrlWarning, match="checkpoint_dir is set, but this training could not be"):
         hvdrl.distribute(plain, checkpoint_dir="first")()
     with pytest.raises(hvdrl.UnsupportedError, match="checkpoint_every needs checkpoint_dir"):
         hvdrl.distribute(train, checkpoint_every=2)()

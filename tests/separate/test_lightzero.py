@@ -11,8 +11,9 @@ import pytest
 import hvdrl
 from hvdrl.adapter import check_conformance
 from tests.adapters.test_conformance import SCRIPTS
+from tests.resume.support import moved, preempted, signal_last_rank
 from tests.support import tracking
-from tests.support.models import assert_distinct, assert_same_everywhere
+from tests.support.models import assert_distinct, assert_same_everywhere, bits
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
 from tests.support.watching import every_step_compared
 
@@ -100,10 +101,37 @@ def test_the_example_leaves_one_folder_and_one_run(launch, folder):
     )
 
 
-def test_checkpoint_dir_is_refused(launch):
-    example = [ROOT / "examples/lightzero_cartpole.py", "--updates", "4"]
-    ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saves", *example, timeout=300)
-    assert (ended.code, "this training could not be resumed" in ended.err) == (1, True), ended
+@pytest.mark.ranks(2, via=["mpi"], job=False)
+@pytest.mark.parametrize("buffers", [False, True])
+def test_lightzero_resumes(buffers, monkeypatch):
+    from lzero.entry import train_muzero
+    from lzero.mcts import EfficientZeroGameBuffer
+
+    def sample(buffer, size, policy):
+        moments = [state["exp_avg"] for state in policy._optimizer.state.values()]
+        state = [*map(bits, [*policy._model.parameters(), *policy._target_model.parameters(), *moments])]
+        seen.append((state, policy._target_model._update_count, buffer.num_of_collected_episodes))
+        if len(seen) == 5:
+            signal_last_rank()
+        return original(buffer, size, policy)
+
+    def train():
+        config, create = configuration("zoo.classic_control.cartpole.config.cartpole_efficientzero_config")
+        create.env_manager.type = "base"
+        config.policy.update(
+            collector_env_num=2, evaluator_env_num=1, n_episode=2, num_simulations=2, batch_size=8
+        )
+        config.policy.update(update_per_collect=2, target_update_freq=3)
+        config.policy.model.update(latent_state_dim=16, lstm_hidden_size=16)
+        return [*map(bits, train_muzero([config, create], max_train_iter=8)._model.parameters())]
+
+    original, seen = EfficientZeroGameBuffer.sample, []
+    monkeypatch.setattr(EfficientZeroGameBuffer, "sample", sample)
+    preempted(train, checkpoint_dir="first", checkpoint_every=1, checkpoint_buffers=buffers)
+    (state, count, episodes), seen = seen[-1], []
+    weights = hvdrl.distribute(train, checkpoint_dir=moved())()
+    assert (len(seen), seen[0][:2], seen[0][2] > episodes) == (4, (state, count), buffers)
+    assert (hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))(), len(seen)) == (weights, 4)
 
 
 def test_the_adapter_conforms():

@@ -10,8 +10,9 @@ import torch
 import hvdrl
 from hvdrl.adapter import check_conformance
 from tests.adapters.test_conformance import SCRIPTS
+from tests.resume.support import moved, preempted, signal_last_rank
 from tests.support import tracking
-from tests.support.models import assert_distinct, assert_same_everywhere
+from tests.support.models import assert_distinct, assert_same_everywhere, bits
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
 from tests.support.watching import every_step_compared
 
@@ -99,6 +100,40 @@ def test_ranks_train_one_model(name):
     finally:
         algorithm.stop()
         ray.shutdown()
+
+
+@pytest.mark.ranks(2, via=["mpi"], job=False)
+@pytest.mark.parametrize(("name", "buffers"), [("PPO", False), ("SAC", True), ("DQN", False)])
+def test_the_scripts_loop_resumes(name, buffers):
+    def train(stop_at=None):
+        algorithm = configuration(name).env_runners(num_env_runners=0).build_algo()
+        learner = algorithm.learner_group._learner
+        try:
+            for turn in range(4):
+                result = algorithm.train()
+                own = getattr(learner, "curr_kl_coeffs_per_module", None) or getattr(
+                    learner, "curr_log_alpha", {}
+                )
+                moments = [
+                    s["exp_avg"] for each in learner._optimizer_parameters for s in each.state.values()
+                ]
+                state = [*learner.module["default_policy"].parameters(), *own.values(), *moments]
+                sampled = result["env_runners"]["num_env_steps_sampled_lifetime"]
+                held = len(algorithm.local_replay_buffer or ())
+                seen.append((result["training_iteration"], sampled, [*map(bits, state)], held))
+                if turn == stop_at:
+                    signal_last_rank()
+        finally:
+            algorithm.stop()
+
+    seen = []
+    preempted(train, 1, checkpoint_dir="first", checkpoint_every=1, checkpoint_buffers=buffers)
+    before, seen = seen, []
+    hvdrl.distribute(train, checkpoint_dir=moved())()
+    assert [each[0] for each in seen] == [1, 2, 3, 4]
+    assert (seen[0][:2], seen[1]) == (before[0][:2], (*before[1][:3], before[1][3] * buffers))
+    assert (seen[2][1] > seen[1][1], seen[3][2] != seen[1][2]) == (True, True)
+    assert len({repr(each) for each in hvdrl.gather(seen[3][2])}) == 1
 
 
 @pytest.mark.ranks(2, via=["mpi"], timesteps="split")

@@ -13,7 +13,8 @@ from torchrl.record import CSVLogger
 
 import hvdrl
 from tests.adapters.torchrl.recipes import Pendulum, acted, actor, build, value
-from tests.support.models import assert_distinct, assert_same_everywhere, of_rank
+from tests.resume.support import moved, preempted, signal_last_rank
+from tests.support.models import assert_distinct, assert_same_everywhere, bits, of_rank
 from tests.support.watching import every_step_compared
 
 pytestmark = [
@@ -157,3 +158,40 @@ def test_one_process_is_the_plain_library():
         return list(loss.parameters()), torch.rand(1)
 
     torch.testing.assert_close(hvdrl.distribute(seeded, tracking=False)(), seeded(), rtol=0, atol=0)
+
+
+@pytest.mark.ranks(via=["mpi"], job=False)
+@pytest.mark.parametrize("buffers", [False, True])
+def test_the_trainer_resumes(buffers):
+    def train(stop_at=None):
+        def note(*_):
+            moments = [state["exp_avg"] for state in optimizer.state.values()]
+            seen[trainer.collected_frames] = list(map(bits, [*loss.parameters(), *moments])), len(replay)
+            if trainer.collected_frames == stop_at:
+                signal_last_rank()
+
+        torch.manual_seed(0)
+        policy, replay = actor(), TensorDictReplayBuffer(storage=LazyTensorStorage(200), batch_size=8)
+        loss = objectives.ClipPPOLoss(policy, value())
+        optimizer, seen = torch.optim.Adam(loss.parameters()), {}
+        source = collectors.Collector(pendulum(), policy, frames_per_batch=20, total_frames=100)
+        trainer = trainers.Trainer(
+            collector=source,
+            total_frames=100,
+            frame_skip=1,
+            optim_steps_per_batch=2,
+            loss_module=loss,
+            optimizer=optimizer,
+            progress_bar=False,
+        )
+        trainers.ReplayBufferTrainer(replay, flatten_tensordicts=True).register(trainer)
+        trainer.register_op("pre_steps_log", note)
+        trainer.train()
+        return seen, trainer._optim_count, list(map(bits, loss.parameters()))
+
+    options = {"checkpoint_every": 20, "checkpoint_buffers": buffers}
+    whole, *_ = hvdrl.distribute(train)()
+    preempted(train, 60, checkpoint_dir="first", **options)
+    seen, steps, weights = hvdrl.distribute(train, checkpoint_dir=moved(), **options)()
+    assert (list(seen), steps, seen[80]) == ([80, 100], 10, (whole[80][0], 80 if buffers else 20))
+    assert hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))() == ({}, 10, weights)

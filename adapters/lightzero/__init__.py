@@ -25,7 +25,9 @@ class LightZeroAdapter(Adapter):
 
     def _patch_workers(self, module: ModuleType) -> None:
         from hvdrl.adapters.ding import workers
+        from hvdrl.adapters.lightzero.resuming import Resuming
 
+        Resuming(self._patches)
         for collector in (module.MuZeroCollector, module.MuZeroSegmentCollector):
             self._patches.wrap(collector, "collect", workers.collect)
         self._patches.wrap(module.MuZeroEvaluator, "eval", workers.evaluate_on_main)

@@ -1,0 +1,100 @@
+"""The loop over `train` is the script's, so after a resume the calls that are done return their numbers at once."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
+
+from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session, Shapes, warn
+
+_WARM_UP = "num_steps_sampled_before_learning_starts"
+_SAMPLED = ("env_runners", "num_env_steps_sampled_lifetime")
+
+
+class Resuming:
+    """One algorithm's loop lasts from its first `train` until it stops, another is built, or the job ends."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._open = ExitStack()
+        self._algorithm: Any = None
+        self._loop = Loop()
+        self._results: list[dict[str, Any]] = []
+        self._calls = 0
+        patches.wrap(Algorithm, "train", self._train)
+        patches.wrap(Algorithm, "save_to_path", self._save)
+        patches.wrap(Algorithm, "setup", self._set_up)
+        patches.wrap(Algorithm, "cleanup", self._clean_up)
+        patches.on_undo(self._open.close)
+        Session.current().on_close(self._finish)
+
+    def _train(self, original: Callable[..., Any], algorithm: Any) -> Any:
+        session = Session.current()
+        if not session.options.checkpoint_dir or session.on_the_side:
+            return original(algorithm)
+        if self._algorithm is None:
+            self._begin(algorithm)
+        if algorithm is not self._algorithm:
+            warn("Two RLlib algorithms train in turns, and only the first is saved and resumed.")
+            return original(algorithm)
+        self._calls += 1
+        if self._calls <= self._loop.step:
+            return copy.deepcopy(self._results[self._calls - 1])
+        self._loop.between_steps(self._calls - 1)
+        result = original(algorithm)
+        self._results.append(_plain(result))
+        return result
+
+    def _begin(self, algorithm: Any) -> None:
+        self._algorithm, self._results, self._calls = algorithm, [], 0
+        self._loop = self._open.enter_context(Session.current().loop())
+        learner, buffer = algorithm.learner_group._learner, algorithm.local_replay_buffer
+        things: dict[str, Any] = {"algorithm": Pickled(algorithm.get_state, algorithm.set_state)}
+        things |= {"results": self._results, "time": Attributes(algorithm, ["_time_total"])}
+        for name, module in learner.module.items() if learner else ():
+            things[name] = Shapes(module)
+            # RLlib's own state lacks these.
+            for table in filter(vars(learner).__contains__, ("curr_kl_coeffs_per_module", "curr_log_alpha")):
+                things[f"{name} {table}"] = vars(learner)[table][name]
+        if hasattr(learner, "last_update_ts_by_mid"):
+            things["target updates"] = learner.last_update_ts_by_mid
+        buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state)}
+        if not self._loop.restore(things, buffers) and buffers and self._loop.step:
+            vars(algorithm.config)[_WARM_UP] += algorithm.metrics.peek(_SAMPLED, default=0)
+
+    def _finish(self) -> None:
+        if self._algorithm is not None:
+            self._algorithm = None
+            with self._open:
+                self._loop.finish(len(self._results))
+
+    def _set_up(self, original: Callable[..., None], algorithm: Any, config: Any) -> None:
+        if not Session.current().on_the_side:
+            self._finish()
+        original(algorithm, config)
+
+    def _clean_up(self, original: Callable[..., None], algorithm: Any) -> None:
+        """A script may stop its algorithm in a `finally`, when the ranks cannot meet."""
+        if algorithm is self._algorithm and sys.exc_info()[0] is None:
+            self._finish()
+        original(algorithm)
+
+    def _save(self, original: Callable[..., str], algorithm: Any, path: Any = None, **kwargs: Any) -> str:
+        """What the script saved in an earlier iteration is not replaced by a later model."""
+        if algorithm is self._algorithm and self._calls < self._loop.step and path and os.path.exists(path):
+            return os.fspath(path)
+        return original(algorithm, path, **kwargs)
+
+
+def _plain(result: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in result.items()
+        if key != "config"
+        and type(key) is str
+        and (type(value) in (dict, bool, int, float, str) or isinstance(value, np.number))
+    }

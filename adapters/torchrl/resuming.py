@@ -1,0 +1,62 @@
+"""A `Trainer` saves after any batch, through its own `state_dict`. Its environments start anew."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hvdrl.adapter import Loop, Patches, Pickled
+
+
+def train(loop: Loop, trainer: Any, original: Callable[[Any], Any]) -> Any:
+    """Call `train`, unless an earlier launch has finished it."""
+    from torchrl.trainers.trainers import ReplayBufferTrainer, Trainer
+
+    progress, patches = {"finished": False}, Patches()
+    buffers = {name: hook for name, hook in trainer._modules.items() if isinstance(hook, ReplayBufferTrainer)}
+
+    def without_buffers(function: Callable[[], Any]) -> Any:
+        hooks = trainer._modules
+        trainer._modules = {name: hook for name, hook in hooks.items() if name not in buffers}
+        try:
+            return function()
+        finally:
+            trainer._modules = hooks
+
+    def read() -> dict[str, Any]:
+        return {
+            name: state
+            for name, state in without_buffers(trainer.state_dict).items()
+            if name != "loss_module"
+        }
+
+    def write(state: dict[str, Any]) -> None:
+        without_buffers(
+            lambda: trainer.load_state_dict({**state, "loss_module": trainer.loss_module.state_dict()})
+        )
+
+    refilled = loop.restore(
+        {"loss_module": trainer.loss_module, "trainer": Pickled(read, write), "progress": progress},
+        {name: Pickled(hook.state_dict, hook.load_state_dict) for name, hook in buffers.items()},
+    )
+    if progress["finished"]:
+        return trainer.collector.shutdown()
+    waits = loop.step and buffers and not refilled
+    warm = trainer.collected_frames + trainer.collector.init_random_frames if waits else 0
+
+    def at_boundary(save: Callable[..., Any], own: Any, /, *args: Any, **kwargs: Any) -> None:
+        save(own, *args, **kwargs)
+        if own is trainer and not kwargs.get("force_save"):
+            loop.between_steps(int(trainer.collected_frames))
+        elif own is trainer:  # Now, since the collector is about to shut down.
+            progress["finished"] = True
+            loop.finish(int(trainer.collected_frames))
+
+    def once_warm(optimise: Callable[..., None], own: Any, batch: Any) -> None:
+        if own is not trainer or trainer.collected_frames >= warm:
+            optimise(own, batch)
+
+    patches.wrap(Trainer, "_save_trainer_at_boundary", at_boundary)
+    patches.wrap(type(trainer), "optim_steps", once_warm)
+    try:
+        return original(trainer)
+    finally:
+        patches.undo()

@@ -1,0 +1,64 @@
+"""Tianshou's trainers resume, in the middle of an epoch too."""
+
+import numpy as np
+import pytest
+import torch
+from tianshou.algorithm.algorithm_base import OfflineAlgorithm
+from tianshou.env import DummyVectorEnv
+
+import hvdrl
+from tests.adapters.tianshou.recipes import RECIPES, TASKS, recorded
+from tests.adapters.tianshou.test_trainers import collector, run
+from tests.resume.support import moved, preempted, signal_last_rank
+from tests.support.models import bits
+
+pytestmark = [pytest.mark.thorough, pytest.mark.ranks(via=["mpi"], job=False)]
+
+
+def train(name, seen, stop_at=None):
+    """`seen` gets the state before each update."""
+    np.random.seed(0), torch.manual_seed(0)
+    task, make = RECIPES[name]
+    algorithm, envs = make(), DummyVectorEnv([TASKS[task]] * 2)
+    source = recorded(task) if isinstance(algorithm, OfflineAlgorithm) else collector(algorithm, envs)
+    update, best = algorithm.update, []
+
+    def watched(*args, **kwargs):
+        optimizers = [own._optim for part in algorithm.modules() for own in vars(part).get("_optimizers", ())]
+        optimizers += [part._optim for part in algorithm.modules() if hasattr(part, "_optim")]
+        moments = [state["exp_avg"] for optimizer in optimizers for state in optimizer.state.values()]
+        counters = [getattr(algorithm, name, 0) for name in ("_iter", "_cnt")]
+        seen.append(
+            ([bits(each) for each in (*algorithm.parameters(), *moments)], counters, len(kwargs["buffer"]))
+        )
+        if len(seen) == stop_at:
+            signal_last_rank()
+        return update(*args, **kwargs)
+
+    algorithm.update = watched
+    tests = {
+        "test_collector": collector(algorithm, DummyVectorEnv([TASKS[task]])),
+        "test_step_num_episodes": 1,
+    }
+    stats, _ = run(algorithm, source, save_best_fn=lambda _: best.append(len(seen)), **tests)
+    return stats.update_step, list(map(bits, algorithm.parameters())), best
+
+
+def test_offline_training_is_exact():
+    preempted(train, "CQL", [], 4, checkpoint_dir="first", checkpoint_every=1)
+    steps, weights, best = hvdrl.distribute(train, checkpoint_dir=moved())("CQL", seen := [])
+    assert (len(seen), 0 in best, (steps, weights)) == (2, False, hvdrl.distribute(train)("CQL", [])[:2])
+    assert hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))("CQL", seen) == (6, weights, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "buffers"),
+    [("PPO", False), ("DQN", False), ("SAC", True), ("TD3", True), ("ICMOffPolicyWrapper", False)],
+)
+def test_online_training_goes_on(name, buffers):
+    options = {"checkpoint_every": 16, "checkpoint_buffers": buffers}
+    hvdrl.distribute(train)(name, whole := [])
+    done = 3 * len(whole) // 4
+    preempted(train, name, [], done, checkpoint_dir="first", **options)
+    steps, *_ = hvdrl.distribute(train, checkpoint_dir=moved(), **options)(name, seen := [])
+    assert (steps, len(seen), seen[0]) == (4, len(whole) - done, (*whole[done][:2], 64 if buffers else 16))
