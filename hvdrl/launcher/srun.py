@@ -34,8 +34,9 @@ _OF_ANOTHER_STEP = re.compile(
     r"PMIX?_|SLURM_(CPU_BIND|MEM_BIND|GPU_BIND|TRES_BIND|DISTRIBUTION|NTASKS|NPROCS|\w+_PER_TASK|PTY_|MPI_TYPE|LABELIO)"
 )
 _TASK_ENDED = re.compile(rb"^srun: error: \S+ tasks? (\d+)[\d,-]*: (?:Exited with exit code (\d+)|(.*))")
+_NOT_LAUNCHED = re.compile(rb"srun: error: .*launch failed")
 _NOISE = re.compile(
-    rb"^(srun: (forcing job termination|Job step aborted|launch/slurm: _step_signal|Terminating))"
+    rb"^(srun: (forcing job termination|Job step aborted|launch/slurm: _step_signal|Terminating|cluster configuration lacks))"
 )
 
 
@@ -141,7 +142,7 @@ def _start_rendezvous(hosts: Mapping[str, int]) -> dict[str, str]:
 
 def _follow(srun: "subprocess.Popen[Any]", output: IO[bytes]) -> Iterator[bytes]:
     """srun's standard error, with a note for each rank's bad end. If the supervisor goes, the ranks save and end."""
-    sources, held = [output.fileno(), 0], b""
+    sources, held, launched = [output.fileno(), 0], b"", True
     while True:
         ready = select.select(sources, [], [])[0]
         if 0 in ready:
@@ -152,7 +153,8 @@ def _follow(srun: "subprocess.Popen[Any]", output: IO[bytes]) -> Iterator[bytes]
                 yield held
                 return
             *lines, held = (held + data).split(b"\n")
-            yield b"".join(_translated(line + b"\n") for line in lines)
+            launched = launched and not any(map(_NOT_LAUNCHED.match, lines))  # Then srun kills the others.
+            yield b"".join((_translated if launched else bytes)(line + b"\n") for line in lines)
             if not b"srun: ".startswith(held[:6]):
                 yield held
                 held = b""

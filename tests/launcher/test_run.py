@@ -95,7 +95,8 @@ def test_the_public_names_load_neither_horovod_nor_mlflow(launch):
 
 
 def test_flags_as_users_type_them(launch, folder):
-    source = "import sys, hvdrl.adapter as a; o = a.Session.current().options; print(o.check_every, o.tracking, o.shard, *sys.argv[1:])"
+    source = "import sys, hvdrl.adapter as a; o = a.Session.current().options\n"
+    source += "print(o.check_every, o.tracking, o.shard, *sys.argv[1:])"
     flags = [
         "--check-every",
         "1e3",

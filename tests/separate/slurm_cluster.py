@@ -17,6 +17,7 @@ StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool-%n
 SlurmctldLogFile={home}/slurmctld.log
 SlurmdLogFile={home}/slurmd-%n.log
+TmpFS=/run
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc

@@ -79,7 +79,7 @@ def hosts(output):
         ("-n1 -c4", "hvdrl run -np 4 train.py", "node0 node0 node0 node0"),
         ("-N2 --ntasks-per-node=2", "hvdrl run train.py", "node0 node0 node1 node1"),
         ("-N2 -c2", "hvdrl run -np 3 --gloo train.py", "node0 node0 node1"),
-        ("-N2 -n4", "srun --mpi=pmix --ntasks-per-node=2 python train.py", "node0 node0 node1 node1"),
+        ("-N2 --ntasks-per-node=2", "srun --mpi=pmix python train.py", "node0 node0 node1 node1"),
         ("-n4", "srun --mpi=pmix hvdrl run train.py", "node0 node0 node0 node0"),
     ],
 )
