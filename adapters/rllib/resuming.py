@@ -64,7 +64,10 @@ class Resuming:
             things["target updates"] = learner.last_update_ts_by_mid
         buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state)}
         if not self._loop.restore(things, buffers) and buffers and self._loop.step:
-            vars(algorithm.config)[_WARM_UP] += algorithm.metrics.peek(_SAMPLED, default=0)
+            counts = Session.current().group.gather(
+                "count the steps", algorithm.metrics.peek(_SAMPLED, default=0)
+            )
+            vars(algorithm.config)[_WARM_UP] += min(counts.values())
 
     def _finish(self) -> None:
         if self._algorithm is not None:

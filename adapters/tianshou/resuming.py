@@ -65,6 +65,10 @@ class _Progress:
         collector, buffers = getattr(trainer.params, "training_collector", None), {}
         if collector is None:
             things["sampler"] = trainer._buffer._random_state
+            if (
+                seed := Session.current().fresh_seed(trainer._buffer)
+            ) is not None:  # Not after it is restored.
+                things["sampler"].seed(seed)
         elif (normaliser := getattr(collector.env, "obs_rms", None)) is not None:
             things["obs_rms"] = normaliser
         if isinstance(trainer, OffPolicyTrainer):
@@ -109,8 +113,8 @@ class _Weights(torch.nn.Module):
         found = vars(self)["algorithm"].state_dict(*args, **kwargs)
         return {key: value for key, value in found.items() if not key.endswith("_optimizers")}
 
-    def load_state_dict(self, state: Any, *args: Any, **kwargs: Any) -> Any:
-        return torch.nn.Module.load_state_dict(vars(self)["algorithm"], state, *args, **kwargs)
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        return torch.nn.Module.load_state_dict(vars(self)["algorithm"], state_dict, strict, assign)
 
 
 def _parts(algorithm: Any) -> dict[str, Any]:
@@ -123,6 +127,11 @@ def _parts(algorithm: Any) -> dict[str, Any]:
             for n, o in enumerate(o for o in optimizers if isinstance(o, Optimizer))
         }
         parts |= {f"{path} scheduler {n}": found for n, found in enumerate(own.get("lr_schedulers", ()))}
+        parts |= {
+            f"{path}.{k}": v
+            for k, v in own.items()
+            if isinstance(v, torch.Tensor) and v.requires_grad and v.is_leaf
+        }
         for owner in (module, own.get("discounted_return_computation")):
             if hasattr(owner, "ret_rms"):
                 parts[f"{path}.ret_rms"] = owner.ret_rms

@@ -10,7 +10,9 @@ def train(loop: Loop, trainer: Any, original: Callable[[Any], Any]) -> Any:
     """Call `train`, unless an earlier launch has finished it."""
     from torchrl.trainers.trainers import ReplayBufferTrainer, Trainer
 
-    progress, patches = {"finished": False}, Patches()
+    progress, patches = {"finished": False, "estimators": list[str]()}, Patches()
+    for path in loop.peek("progress", progress)["estimators"]:
+        trainer.loss_module.get_submodule(path).value_estimator  # noqa: B018 - A loss builds it on first use.
     buffers = {name: hook for name, hook in trainer._modules.items() if isinstance(hook, ReplayBufferTrainer)}
 
     def without_buffers(function: Callable[[], Any]) -> Any:
@@ -44,6 +46,10 @@ def train(loop: Loop, trainer: Any, original: Callable[[Any], Any]) -> Any:
 
     def at_boundary(save: Callable[..., Any], own: Any, /, *args: Any, **kwargs: Any) -> None:
         save(own, *args, **kwargs)
+        losses = trainer.loss_module.named_modules()
+        progress["estimators"] = [
+            path for path, loss in losses if getattr(loss, "_value_estimator", None) is not None
+        ]
         if own is trainer and not kwargs.get("force_save"):
             loop.between_steps(int(trainer.collected_frames))
         elif own is trainer:  # Now, since the collector is about to shut down.

@@ -14,6 +14,8 @@ _BENCHMARKS = {
     "d3rlpy": ("speed.d3rlpy", ["d3rlpy"]),
     "actor-critic": ("speed.actor_critic", []),
     "sooner": ("sooner.run", ["d3rlpy", "stable_baselines3", "Box2D", "imageio", "mujoco", "pygame"]),
+    "sweep": ("sweep.run", ["stable_baselines3"]),
+    "start": ("sweep.run_start", ["stable_baselines3"]),
     "scaling": ("scaling.run", ["d3rlpy"]),
     "overhead": ("overhead.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
@@ -26,7 +28,7 @@ _BENCHMARKS = {
 }
 
 
-_ROUNDS = {"sooner": 5, "script": 2}
+_ROUNDS = {"sooner": 5, "script": 2, "sweep": 2, "start": 5}
 
 
 class _Names(click.Choice):
@@ -44,7 +46,7 @@ class _Names(click.Choice):
 @click.option(
     "--rounds",
     type=click.IntRange(min=1),
-    help="Of each contender.  [default: 20; 5 seeds for sooner; 2 for a script]",
+    help="Of each contender.  [default: 20; 5 for sooner and start; 2 for sweep and a script]",
 )
 @click.option(
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."
@@ -83,9 +85,7 @@ def bench(
         return
     names = names or (("d3rlpy", "actor-critic") if find_spec("d3rlpy") else ("actor-critic",))
     require_horovod()
-    needed = {library for name in names for library in _BENCHMARKS[name][1]} | (
-        {"matplotlib"} if plots else set()
-    )
+    needed = {library for name in names for library in _BENCHMARKS[name][1]}
     if missing := sorted(library for library in needed if find_spec(library) is None):
         raise click.ClickException(
             f"These benchmarks need more libraries. Run: pip install {' '.join(missing)}"

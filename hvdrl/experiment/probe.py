@@ -41,7 +41,9 @@ def started(script: Script, first: Point) -> Iterator[Callable[[], Parser]]:
         def wait() -> Parser:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_PATIENCE)
-            kind, flags = json.loads(answer.read_text()) if answer.exists() else ("unknown", [])
+            if not answer.exists():
+                return Parser("unknown", [])
+            kind, flags = json.loads(answer.read_text())
             return Parser(kind, [Flag(*flag) for flag in flags])
 
         try:

@@ -32,5 +32,6 @@ def repeat_steps(patches: Patches, times: Callable[[], int]) -> None:
 
 def _family(kind: type) -> Iterator[type]:
     yield kind
-    for child in kind.__subclasses__():
+    children: list[type] = kind.__subclasses__()
+    for child in children:
         yield from _family(child)

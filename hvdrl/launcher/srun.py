@@ -36,7 +36,7 @@ _OF_ANOTHER_STEP = re.compile(
 _TASK_ENDED = re.compile(rb"^srun: error: \S+ tasks? (\d+)[\d,-]*: (?:Exited with exit code (\d+)|(.*))")
 _NOT_LAUNCHED = re.compile(rb"srun: error: .*launch failed")
 _NOISE = re.compile(
-    rb"^(srun: (forcing job termination|Job step aborted|launch/slurm: _step_signal|Terminating|cluster configuration lacks))"
+    rb"srun: (forcing job term|Job step aborted|launch/slurm: _step_signal|Terminating|cluster configuration lacks)"
 )
 
 

@@ -157,8 +157,9 @@ class Reducer:
         def load() -> list[Tensor]:
             if not needed:  # Another rank has gone through one more backward pass.
                 gradients.gather(params)
-            for buffer in gradients.buffers if self.weight else ():
-                buffer.flat.mul_(self.weight)
+            if self.weight:
+                for buffer in gradients.buffers:
+                    buffer.flat.mul_(self.weight)
             return [buffer.load(lockstep.size) for buffer in gradients.buffers]
 
         step = self._state.steps

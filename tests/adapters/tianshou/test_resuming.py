@@ -20,6 +20,7 @@ def train(name, seen, stop_at=None):
     np.random.seed(0), torch.manual_seed(0)
     task, make = RECIPES[name]
     algorithm, envs = make(), DummyVectorEnv([TASKS[task]] * 2)
+    envs.seed(1)
     source = recorded(task) if isinstance(algorithm, OfflineAlgorithm) else collector(algorithm, envs)
     update, best = algorithm.update, []
 
@@ -36,8 +37,10 @@ def train(name, seen, stop_at=None):
         return update(*args, **kwargs)
 
     algorithm.update = watched
+    tested = DummyVectorEnv([TASKS[task]])
+    tested.seed(2)
     tests = {
-        "test_collector": collector(algorithm, DummyVectorEnv([TASKS[task]])),
+        "test_collector": collector(algorithm, tested),
         "test_step_num_episodes": 1,
     }
     stats, _ = run(algorithm, source, save_best_fn=lambda _: best.append(len(seen)), **tests)
@@ -48,7 +51,7 @@ def test_offline_training_is_exact():
     preempted(train, "CQL", [], 4, checkpoint_dir="first", checkpoint_every=1)
     steps, weights, best = hvdrl.distribute(train, checkpoint_dir=moved())("CQL", seen := [])
     assert (len(seen), 0 in best, (steps, weights)) == (2, False, hvdrl.distribute(train)("CQL", [])[:2])
-    assert hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))("CQL", seen) == (6, weights, [])
+    assert hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))("CQL", []) == (6, weights, [])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +60,7 @@ def test_offline_training_is_exact():
 )
 def test_online_training_goes_on(name, buffers):
     options = {"checkpoint_every": 16, "checkpoint_buffers": buffers}
-    hvdrl.distribute(train)(name, whole := [])
+    hvdrl.distribute(train, checkpoint_dir="whole", **options)(name, whole := [])
     done = 3 * len(whole) // 4
     preempted(train, name, [], done, checkpoint_dir="first", **options)
     steps, *_ = hvdrl.distribute(train, checkpoint_dir=moved(), **options)(name, seen := [])

@@ -175,6 +175,7 @@ def test_the_trainer_resumes(buffers):
         loss = objectives.ClipPPOLoss(policy, value())
         optimizer, seen = torch.optim.Adam(loss.parameters()), {}
         source = collectors.Collector(pendulum(), policy, frames_per_batch=20, total_frames=100)
+        source.set_seed(0), source.reset()
         trainer = trainers.Trainer(
             collector=source,
             total_frames=100,
