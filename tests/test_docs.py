@@ -49,7 +49,7 @@ def test_the_resumable_loop(launch, folder):
     assert (ended.code, saved_steps(folder / "saved")) == (0, [100, 200, 300]), ended
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
@@ -68,7 +68,8 @@ def test_the_kits_manual_is_complete():
     assert [name for name in (*adapter.__all__, *members) if not re.search(rf"`(\w+\.)?{name}\b", page)] == []
 
 
-NOT_THE_LIBRARYS = {"_name", "_Dataset", "_min", "_max"}  # A checkpoint's key, a class of ours, two suffixes.
+# A checkpoint's key, two suffixes, and names of our own classes.
+NOT_THE_LIBRARYS = {"_name", "_min", "_max", "_Dataset", "_Stride", "_passed", "_replace"}
 
 
 def private_names(source):

@@ -18,7 +18,7 @@ from hvdrl.report import tracking_store
 
 _HOST = "127.0.0.1"
 # MLflow would open its view for language models.
-_RUNS = "/#/experiments/0/runs?workflowType=machine_learning"
+_RUNS = "/#/experiments/{}/runs?workflowType=machine_learning"
 _SERVER = ["--host", _HOST, "--workers", "1", "--uvicorn-opts", "--no-access-log"]
 # MLflow's job runner starts several more processes, and serves nothing that training runs use.
 _QUIET = tracking_store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -58,9 +58,10 @@ def ui(port: int, browser: bool) -> None:
         while server.poll() is None and not _answers(address):
             time.sleep(0.2)
         if server.poll() is None:
-            click.echo(f"The runs are at {address}{_RUNS} until you press Ctrl-C.")
+            address += _RUNS.format(tracking_store.latest_experiment(path) if path else 0)
+            click.echo(f"The runs are at {address} until you press Ctrl-C.")
             if browser and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-                click.launch(address + _RUNS)
+                click.launch(address)
         sys.exit(server.wait())
     except KeyboardInterrupt:
         with suppress(psutil.NoSuchProcess):

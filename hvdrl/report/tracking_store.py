@@ -40,6 +40,15 @@ def from_anywhere(uri: str) -> str:
     return uri if ":" in uri or uri == "databricks" else os.path.abspath(uri)
 
 
+def latest_experiment(store: Path) -> int:
+    """That of the newest run in a SQLite store."""
+    with closing(sqlite3.connect(store, 60)) as tables:
+        query = (
+            "SELECT experiment_id FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time DESC LIMIT 1"
+        )
+        return next((int(row[0]) for row in tables.execute(query)), 0)
+
+
 def limit_requests() -> None:
     """For a process of hvdrl's own. MLflow would wait minutes for a dead server."""
     limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}

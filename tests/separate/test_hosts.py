@@ -172,3 +172,14 @@ def test_a_cut_link_ends_the_job_on_both_hosts(hosts, folder, flags):
     while hosts.ranks(0) or hosts.ranks(1):
         assert time.time() < cut + 90, (hosts.ranks(0), hosts.ranks(1))
         time.sleep(0.5)
+
+
+def test_a_sweep_takes_both_hosts(hosts, folder):
+    script = write_script(folder, "import socket; open('host', 'w').write(socket.gethostname())", "where.py")
+    slots = ",".join(f"{address}:1" for address in ADDRESSES)
+    ended = hosts.launch(*HVDRL, "sweep", "--seeds", "2", "-H", slots, script).wait(240)
+    assert sorted(path.read_text() for path in folder.glob("sweeps/where/*/files/host")) == [
+        "host0",
+        "host1",
+    ], ended
+    assert (ended.code, len(tracking.family(folder)[1])) == (0, 2), ended
