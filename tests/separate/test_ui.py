@@ -68,7 +68,5 @@ def test_the_page_shows_a_sweep_its_trials_and_its_plot(launch, folder):
         assert parent.info.run_name in page()
         overview = page(f"/{parent.info.run_id}")
         assert [name for name in ("algo=iql seed=0", "algo=bc seed=0") if name not in overview] == []
-        assert re.search(
-            r'<img[^>]* src="(blob:|data:image/png)',
-            page(f"/{parent.info.run_id}/artifacts/report/return.png"),
-        )
+        plot = page(f"/{parent.info.run_id}/artifacts/report/return.png")
+        assert re.search(r'<img[^>]* src="(blob:|data:image/png)', plot)
