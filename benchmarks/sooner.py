@@ -14,6 +14,7 @@ from scipy.stats import bootstrap
 from hvdrl.benchmarks import tables
 from hvdrl.benchmarks.launches import commands, launched
 from hvdrl.benchmarks.sooner_tasks import TASKS, Trial, stops_early
+from hvdrl.data.shards import partition
 
 RESULTS = Path("hvdrl-bench-sooner.jsonl")
 _COUNTED = (4, 8)  # Their steps are counted even where they have to share cores.
@@ -32,10 +33,11 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
     )
     for trials in plan(ranks, rounds):
         if missing := [trial for trial in trials if trial not in read(path)]:
-            lines = commands(
-                "horovodrun" if missing[0].ranks > 1 else "python", missing[0].ranks, "sooner_tasks"
-            )
-            with launched([[*lines[0], json.dumps(missing), str(path)]], {"OMP_NUM_THREADS": "1"}) as launch:
+            count = missing[0].ranks
+            (line,) = commands("horovodrun" if count > 1 else "python", count, "sooner_tasks")
+            parts = _dealt(missing, ranks) if count == 1 else [missing]
+            lines = [[*line, json.dumps(part), str(path)] for part in parts]
+            with launched(lines, {"OMP_NUM_THREADS": "1"}) as launch:
                 launch.wait(_HOURS * 3600)
     results = {trial: found for trial, found in read(path).items() if trial.seed < rounds}
     show(results)
@@ -51,6 +53,12 @@ def plan(ranks: int, seeds: int) -> Iterator[list[Trial]]:
     for factor in (factor for factor in _COUNTED if factor != ranks):
         for count in (factor, 1):
             yield [Trial(task, seed, count, factor) for task in TASKS for seed in range(seeds)]
+
+
+def _dealt(trials: list[Trial], cores: int) -> list[list[Trial]]:
+    """Trials of one rank run side by side, so that as many cores are busy as under the ranks."""
+    parts = partition([TASKS[trial.task].weight / trial.factor for trial in trials], cores)
+    return [[trials[index] for index in part] for part in parts if part]
 
 
 def read(path: Path) -> Results:

@@ -162,14 +162,16 @@ class Task(NamedTuple):
     env: str
     steps: int
     target: float
+    weight: int
+    """About how long it takes, beside the others."""
     horizon: int = 600
     """The most steps of an evaluation episode."""
 
 
 TASKS = {
-    "CQL": Task(cql, "LunarLander-v3", 8_000, 150),
-    "SAC": Task(sac, "Pendulum-v1", 6_400, -250, 200),
-    "PPO": Task(ppo, "HalfCheetah-v5", 40_960, 100, 250),
+    "CQL": Task(cql, "LunarLander-v3", 8_000, 150, 3),
+    "SAC": Task(sac, "Pendulum-v1", 6_400, -250, 4, 200),
+    "PPO": Task(ppo, "HalfCheetah-v5", 40_960, 100, 8, 250),
 }
 
 
