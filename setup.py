@@ -19,7 +19,7 @@ setup(
     install_requires=[
         "click>=8.1",
         "cloudpickle",
-        "matplotlib>=3.6",
+        "matplotlib>=3.7",
         "mlflow>=3.1",
         "mpi4py>=4.0",
         "numpy>=1.25",

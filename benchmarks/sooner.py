@@ -159,5 +159,5 @@ def _plot(results: Results, ranks: int, path: Path) -> None:
                 axes.fill_between(seconds, *np.percentile(returns, [25, 75], axis=0), alpha=0.15)
         axes.axhline(task.target, color="grey", linestyle=":")
         axes.set(title=f"{name} on {task.env}", xlabel="seconds", ylabel="return")
-    axes.legend()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=90)

@@ -26,7 +26,7 @@ class Running:
     ) -> None:
         self.folder, self.seat, self.began = folder, seat, time.monotonic()
         self._links = Links(trial.files, trial.source)
-        self._links.lay(but=Path(os.path.relpath(folder.path, trial.source)).parts[:1])
+        self._links.lay(but=str(folder.path.parent))
         threads = {"OMP_NUM_THREADS": str(seat.threads or 1), "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
         inherited = {name: value for name, value in os.environ.items() if name not in _THE_PARENTS}
         with folder.log.open("ab") as log:

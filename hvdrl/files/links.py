@@ -7,7 +7,7 @@ import ctypes
 import fcntl
 import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -28,16 +28,16 @@ class Links:
         """The file that lists what the trial has overwritten outside its folder."""
         return os.path.join(os.path.dirname(self.root), ".elsewhere")
 
-    def lay(self, but: Collection[str] = ()) -> None:
+    def lay(self, but: str | None = None) -> None:
+        """`but` is the sweep's own folder, which a search of all files would otherwise enter without end."""
         os.makedirs(self.root, exist_ok=True)
-        for name in set(os.listdir(self.source)) - {*os.listdir(self.root), *but}:
-            os.symlink(os.path.join(self.source, name), os.path.join(self.root, name))
-        for folder, folders, _ in os.walk(
-            self.root
-        ):  # Those of an earlier launch, which are to be filled again.
-            for inner in (os.path.join(folder, name) for name in folders):
-                if not os.path.islink(inner) and os.path.isdir(self._original(inner)):
-                    self._fill(inner, inner)
+        for folder, _, _ in os.walk(self.root):  # An earlier launch may have left some.
+            if os.path.isdir(self._original(folder)):
+                self._fill(folder, folder)
+        if but and within(but, self.source):
+            self.detach(os.path.dirname(hidden := os.path.join(self.root, os.path.relpath(but, self.source))))
+            if self._is_link(hidden):
+                os.unlink(hidden)
 
     def clear(self) -> None:
         """Leave only what the trial has made."""
@@ -66,7 +66,7 @@ class Links:
                 listed.write(os.fsencode(path) + b"\0")
 
     def _original(self, path: str) -> str:
-        return os.path.join(self.source, os.path.relpath(path, self.root))
+        return os.path.normpath(os.path.join(self.source, os.path.relpath(path, self.root)))
 
     def _is_link(self, path: str) -> bool:
         return os.path.islink(path) and os.readlink(path) == self._original(path)

@@ -10,7 +10,8 @@ import os
 import runpy
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -54,7 +55,9 @@ def run(script: Script, rank: int, execute: Callable[[Script], object] | None = 
     sys.argv = [script.target, *script.arguments]
     sys.orig_argv = [sys.executable, *["-m"] * script.is_module, *sys.argv]
     try:
-        with open_jobs.running(script.options) as job:
+        with ExitStack() as stack:
+            with _not_collecting():  # Several ranks load torch's compiler here.
+                job = stack.enter_context(open_jobs.running(script.options))
             exits.on_sudden_exit(job.patches, lambda code, site: Note("left", rank, code, site).send())
             Note(
                 "started", rank, 0, "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(defaultdict(str, os.environ))
@@ -120,12 +123,21 @@ def _run_as_rank(script: Script, run: Callable[[Script, int], None]) -> None:
 
 
 def _load(script: Script, rank: int) -> None:
-    """torch, while rank 0's writer loads MLflow. The garbage collector would only slow that, and the exit too."""
+    """torch, while rank 0's writer loads MLflow."""
     if "hvdrl.job.open_jobs" not in sys.modules:
         if rank == 0 and script.options.get("tracking", Options.from_environment().tracking):
             sender.warm_up()
-        gc.disable()
-        importlib.import_module("hvdrl.job.open_jobs")
+        with _not_collecting():
+            importlib.import_module("hvdrl.job.open_jobs")
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """Around imports. The garbage collector would only slow them, and go through their objects again at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
         gc.freeze()
         gc.enable()
 

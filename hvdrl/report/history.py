@@ -1,5 +1,6 @@
 """Reads runs and their curves back from MLflow."""
 
+import re
 import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
@@ -68,9 +69,15 @@ class History:
                 raise HvdrlError(
                     f"There is no experiment {experiment!r}. There are: {', '.join(experiments)}."
                 )
-            every = self._search(
-                [experiments[experiment]] if experiment else list(experiments.values()), terms
-            )
+            within = [experiments[experiment]] if experiment else list(experiments.values())
+            if (
+                named and not terms and all(re.fullmatch(r"[0-9a-f]{32}", name) for name in named)
+            ):  # Spare a large store.
+                keys = ("attributes.run_id", f"tags.`{_PARENT}`", f"tags.`{SWEEP}`")
+                searches = [f"{key} = '{name}'" for name in named for key in keys]
+            else:
+                searches = [terms]
+            every = list({run.id: run for each in searches for run in self._search(within, each)}.values())
         for name in (
             name
             for name in named
