@@ -41,6 +41,6 @@ def _scaled(kind: str, before: Any, rule: Callable[[int, Options], Any]) -> Any:
     change = Change(f"{kind} {before:g} at {call_site(short=True)}", before, after, factor, kind == "rate")
     if job:
         job.pace.note(change)
-    elif placement().size > 1 and change not in Pace.early:
+    if not (job and job.automatic) and placement().size > 1 and change not in Pace.early:
         Pace.early.append(change)
     return after

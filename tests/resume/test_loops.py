@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -104,7 +105,8 @@ def test_options_raise_where_nothing_can_resume():
     def plain():
         torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
 
-    with pytest.warns(hvdrl.HvdrlWarning, match="checkpoint_dir is set, but this training could not be"):
+    warned = pytest.warns(hvdrl.HvdrlWarning, match="checkpoint_dir is set, but this training could not be")
+    with warned if hvdrl.is_main() else nullcontext():
         hvdrl.distribute(plain, checkpoint_dir="first")()
     with pytest.raises(hvdrl.UnsupportedError, match="checkpoint_every needs checkpoint_dir"):
         hvdrl.distribute(train, checkpoint_every=2)()
