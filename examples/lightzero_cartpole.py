@@ -1,6 +1,6 @@
 """EfficientZero or MuZero on CartPole, through LightZero's own entry point, in a script without hvdrl.
 
-It takes LightZero's configuration, makes it small enough for a CPU, and stops once eight episodes average 195.
+It takes LightZero's configuration, and makes it small enough for a CPU.
 
 make setup-lightzero
 .venv-lightzero/bin/hvdrl run -np 2 --checkpoint-every 100 --keep-last 2 examples/lightzero_cartpole.py
@@ -15,7 +15,7 @@ from lzero.entry import train_muzero
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algo", choices=["efficientzero", "muzero"], default="efficientzero")
-    parser.add_argument("--updates", type=int, default=6000)
+    parser.add_argument("--updates", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -23,10 +23,9 @@ def main() -> None:
     config, create = zoo.main_config, zoo.create_config
     config.exp_name = f"cartpole_{args.algo}"
     create.env_manager.type = "base"
-    config.env.update(evaluator_env_num=8, n_evaluator_episode=8, stop_value=195)
+    config.env.update(evaluator_env_num=8, n_evaluator_episode=8)
     config.policy.update(evaluator_env_num=8, eval_freq=200, batch_size=64, num_simulations=16)
-    config.policy.update(update_per_collect=min(100, args.updates), td_steps=10, target_update_freq=25)
-    config.policy.update(discount_factor=0.97, value_loss_weight=1)
+    config.policy.update(update_per_collect=min(100, args.updates), td_steps=15, target_update_freq=25)
     config.policy.model.update(latent_state_dim=64, lstm_hidden_size=64)
     config.policy.model.update(dict.fromkeys(["proj_hid", "proj_out", "pred_hid", "pred_out"], 64))
     config.policy.model.update(support_scale=20, reward_support_size=41, value_support_size=41)
