@@ -33,7 +33,7 @@ def test_the_quick_start_learns(launch, folder):
     assert sum(returns[-10:]) > 1.5 * sum(returns[:10])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_optuna_study(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, code("docs/optuna.md")))
     assert (ended.code, "HvdrlWarning" in ended.err, ended.err.count("finished with value")) == (

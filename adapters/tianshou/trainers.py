@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from tianshou.algorithm import NPG, PSRL
 from tianshou.algorithm.algorithm_base import Algorithm, OnPolicyAlgorithm
+from tianshou.algorithm.multiagent.marl import MARLDispatcher
 from tianshou.data import Batch, SequenceSummaryStats
 from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Trainer
 
@@ -35,6 +36,7 @@ class Trainers:
         patches.wrap(OfflineTrainer, "__init__", _shard)
         if hvdrl.size() > 1:
             patches.wrap(Batch, "split", self._split)
+            patches.wrap(MARLDispatcher, "dispatch_update_with_batch", _update_common_agents)
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
@@ -83,6 +85,17 @@ class Trainers:
             if fewest < own:
                 return (batch[part] for part in np.array_split(np.random.permutation(len(batch)), fewest))
         return original(batch, size, shuffle, merge_last)
+
+
+def _update_common_agents(
+    original: Callable[..., Any], dispatcher: Any, /, batch: Any, *a: Any, **k: Any
+) -> Any:
+    """Tianshou skips an agent that has no sample in the batch. All ranks do, if any has none."""
+    own = {agent for agent in dispatcher.algorithms if len(batch[agent].get_keys())}
+    common = set.intersection(*Session.current().group.gather("find the agents with samples", own).values())
+    for agent in own - common:
+        batch[agent] = Batch()
+    return original(dispatcher, batch, *a, **k)
 
 
 def _require_supported(algorithm: Any) -> None:

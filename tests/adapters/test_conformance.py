@@ -5,13 +5,14 @@ from pathlib import Path
 import pytest
 
 from hvdrl.adapter import check_conformance
+from tests.support.processes import slow
 
 SCRIPTS = Path(__file__).with_name("conformance")
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "library", ["d3rlpy", "lightning", "optuna", "stable_baselines3", "tianshou", "torchrl"]
+    "library", ["d3rlpy", "stable_baselines3", *map(slow, ["lightning", "optuna", "tianshou", "torchrl"])]
 )
 def test_the_adapter_conforms(library):
     check_conformance(library, SCRIPTS / f"with_{library}.py")

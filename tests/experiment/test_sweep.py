@@ -75,7 +75,7 @@ def test_trials_keep_their_files_apart_and_a_failure_stops_no_other(launch, fold
     assert tracking.artifact(parent, "report/return.png").read_bytes()[:4] == b"\x89PNG"
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_script_with_no_seed_flag_gets_distinct_seeds_that_repeat(launch, folder, ranks):
     script = """
         import json, random, gymnasium, numpy as np, torch, hvdrl

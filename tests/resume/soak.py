@@ -54,9 +54,11 @@ def whole_steps(saved):
     for path in saved.glob("loop*"):
         listed = json.loads((path / "manifest.json").read_text())["sha256"]
         assert listed == {
-            file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in path.glob("*.pt")
+            file.name: hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in path.iterdir()
+            if file.name != "manifest.json"
         }
-        assert sorted(listed) == ["rank0.pt", "rank1.pt", "shared.pt"]
+        assert sorted(listed) == ["loop.json", "rank0.pt", "rank1.pt", "shared.pt"]
     return saved_steps(saved)
 
 

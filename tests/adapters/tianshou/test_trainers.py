@@ -10,6 +10,7 @@ from tianshou.algorithm.algorithm_base import OfflineAlgorithm, OnPolicyAlgorith
 from tianshou.algorithm.optim import LRSchedulerFactoryLinear
 from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, SubprocVectorEnv, VectorEnvNormObs
+from tianshou.utils.torch_utils import policy_within_training_step
 
 import hvdrl
 from tests.adapters.tianshou.recipes import RECIPES, TASKS, recorded
@@ -65,6 +66,19 @@ def test_ranks_see_different_data_and_hold_one_model(name):
         algorithm, seen = train(name)
     assert_distinct(seen)
     assert_same_everywhere(list(algorithm.parameters()))
+
+
+@on_ranks
+def test_an_agent_that_one_ranks_batch_lacks_is_skipped_on_all():
+    algorithm = RECIPES["MultiAgentOffPolicyAlgorithm"][1]()
+    source = collector(algorithm, DummyVectorEnv([TASKS["game"]]))
+    source.collect(n_step=4, reset_before_collect=True)
+    draws = iter(of_rank([[0, 1], [0, 1]], [[1, 3], [2, 3]]))  # The learner moves at even steps.
+    source.buffer.sample_indices = lambda size: np.array(next(draws))
+    with every_step_compared() as steps, policy_within_training_step(algorithm.policy):
+        for _ in range(2):
+            algorithm.update(source.buffer, 2)
+    assert len(steps) == 1
 
 
 @on_ranks
