@@ -48,7 +48,8 @@ def assert_last_line(ended, said):
 def test_an_exception(launch, folder, via):
     prefix, env = horovodrun(2, via)
     ended = launch(*prefix, script(folder, "raise ValueError('x')"), env=env, tracking=True, settle=30)
-    assert_ended_in_time(ended, folder)
+    # The job waits for MLflow to load and take the run, so its length is the machine's.
+    assert (ended.code != 0, ended.left) == (True, []), ended
     for text in ("rank 1 failed", 'train.py", line 11, in main', "ValueError: x"):
         assert ended.err.count(text) == 1, ended
     (run,) = tracking.runs(folder)
