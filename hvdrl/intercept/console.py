@@ -51,6 +51,9 @@ class _Nowhere(io.TextIOBase):
 
 def install(patches: Patches, rank: int, shows_all: bool, folder: str | None) -> None:
     """Drop what this rank should not show, and put its number before the rest. `folder` gets a file with all of it."""
+    if rank or shows_all:
+        _write_whole_lines(patches, sys.stdout)
+        _write_whole_lines(patches, sys.stderr)
     if not (rank or folder):
         return
     copy, prefix = _open_copy(patches, folder, rank) if folder else None, f"[rank {rank}] " * bool(rank)
@@ -61,6 +64,14 @@ def install(patches: Patches, rank: int, shows_all: bool, folder: str | None) ->
     if rank:
         patches.wrap(logging.Logger, "callHandlers", partial(_log_past_handlers, shows_all, copy))
         patches.when_imported("tqdm.std", lambda module: patches.wrap(module.tqdm, "__init__", _hidden_bar))
+
+
+def _write_whole_lines(patches: Patches, stream: TextIO) -> None:
+    """Under `python -u`, `print` writes a line in pieces, and another rank's could come between them."""
+    if isinstance(stream, io.TextIOWrapper) and stream.write_through:
+        restore = partial(stream.reconfigure, write_through=True, line_buffering=stream.line_buffering)
+        patches.on_undo(lambda: stream.closed or restore())
+        stream.reconfigure(write_through=False, line_buffering=True)
 
 
 def _open_copy(patches: Patches, folder: str, rank: int) -> TextIO:

@@ -71,6 +71,7 @@ class MyRLAdapter(hvdrl.Adapter):
 """
 
 
+@pytest.mark.slow
 def test_the_manuals_adapter_conforms(install, folder):
     adapter = code("docs/adapters.md")
     assert len(adapter.splitlines()) < 60
@@ -78,6 +79,7 @@ def test_the_manuals_adapter_conforms(install, folder):
     check_conformance("myrl", folder / write_script(folder, SCRIPT), ranks=3)
 
 
+@pytest.mark.slow
 def test_the_check_names_each_broken_promise(install, folder):
     install(FAULTY)
     with pytest.raises(AssertionError) as raised:

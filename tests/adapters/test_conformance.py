@@ -12,7 +12,7 @@ SCRIPTS = Path(__file__).with_name("conformance")
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "library", ["d3rlpy", "stable_baselines3", *map(slow, ["lightning", "optuna", "tianshou", "torchrl"])]
+    "library", ["d3rlpy", *map(slow, ["lightning", "optuna", "stable_baselines3", "tianshou", "torchrl"])]
 )
 def test_the_adapter_conforms(library):
     check_conformance(library, SCRIPTS / f"with_{library}.py")

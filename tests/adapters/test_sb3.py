@@ -235,7 +235,7 @@ def test_one_process_is_the_plain_library(name):
     torch.testing.assert_close(hvdrl.distribute(train, tracking=False)(), train(), rtol=0, atol=0)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_an_unedited_zoo_command(launch, folder):
     zoo = "-m rl_zoo3.train --algo ppo --env CartPole-v1 -n 1024 --eval-freq 512 --seed 0 -params normalize:True"
     ended = launch(*hvdrl_run(2), *zoo.split(), tracking=True)

@@ -34,7 +34,7 @@ def test_results_outlast_an_interruption(folder):
     assert (list(sooner.read(path)), path.read_text()) == ([trial], whole)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_script_is_timed_and_changes_no_file(launch, folder):
     script = """
         import os, sys, torch, hvdrl

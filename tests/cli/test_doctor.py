@@ -13,6 +13,7 @@ def report(ended):
     return {finding["check"]: finding for finding in found["findings"]}
 
 
+@pytest.mark.thorough
 def test_a_healthy_machine(launch, folder):
     ended = launch(*HVDRL, "doctor")
     assert (ended.code, ended.left, list(folder.iterdir())) == (0, [], []), ended

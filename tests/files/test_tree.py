@@ -61,7 +61,7 @@ def test_a_ranks_own_log_that_is_never_closed_is_whole(launch, folder, other_dis
     assert {(folder / name).read_text() for name in "ab"} == {"before\nbuffered\nat exit\n"}
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_code_after_the_job_can_use_a_name_from_the_clock(launch, folder):
     script = """
         import os, pathlib, time, torch, hvdrl

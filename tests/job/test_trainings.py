@@ -319,7 +319,7 @@ def test_both_launchers_give_the_same_numbers(launch, folder):
     assert results[0][0][0] == results[2][0][0]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_ranks_that_hash_differently_are_told(launch, folder):
     ended = launch(*horovodrun(2)[0], write_script(folder, TURNS), env={"PYTHONHASHSEED": "random"})
     assert (ended.code, "Launch with PYTHONHASHSEED=0" in ended.err) == (0, True), ended

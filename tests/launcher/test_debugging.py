@@ -53,9 +53,16 @@ def test_one_prompt_at_a_time_while_the_others_wait(folder, via):
 
 def test_without_a_terminal_a_breakpoint_is_passed_and_every_ranks_output_can_be_had(launch, folder):
     source = SCRIPT + "import logging; logging.basicConfig(level='INFO'); logging.info('own %d', own)"
-    ended = launch(*hvdrl_run(2), "--show-ranks", "--output-dir", "my logs", write_script(folder, source))
+    source += "\nimport time; print('in', end=''); time.sleep(0.2); hvdrl.barrier(); print(' pieces')"
+    command = [*hvdrl_run(2), "--show-ranks", "--output-dir", "my logs", write_script(folder, source)]
+    ended = launch(*command, env={"PYTHONUNBUFFERED": "1"})
     assert (ended.code, ended.err.count("passes the breakpoint")) == (0, 3), ended
-    assert sorted(ended.out.splitlines()) == ["[rank 1] total 201", "total 201"]
+    assert sorted(ended.out.splitlines()) == [
+        "[rank 1] in pieces",
+        "[rank 1] total 201",
+        "in pieces",
+        "total 201",
+    ]
     for rank in (0, 1):
         lines = (folder / f"my logs/rank{rank}.log").read_text().splitlines()
         assert {"total 201", f"INFO:root:own {100 + rank}"} <= {*lines}

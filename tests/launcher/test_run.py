@@ -36,6 +36,7 @@ def test_arguments_path_output_and_exit_code(launch, folder, ranks, via, weight)
     assert "\n10%\n100% \ufffd\n" in ended.err  # No tag before each update of a progress bar.
 
 
+@pytest.mark.slow
 def test_a_module_under_horovodrun(launch, folder):
     write_script(folder, REPORT.replace("sys.exit(7)", ""), "agents/__main__.py")
     write_script(folder, NEIGHBOUR, "neighbour.py")

@@ -52,7 +52,7 @@ print("weight", w.item())
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_scripts_own_run_is_the_jobs_run(launch, folder):
     script = """
 import mlflow
@@ -76,7 +76,7 @@ with mlflow.start_run(run_name="by the script") as run:
     assert not (folder / "mlflow.db").exists()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_run_whose_ranks_were_killed(launch, folder):
     script = "step()\nhvdrl.log({'reached': 1})\nhvdrl.barrier()\nos.kill(os.getpid(), 9)"
     prefix, _ = horovodrun(2)

@@ -103,7 +103,7 @@ with run(["one", "nested"], run_name="all"):
     ]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_libraries_trainings(launch, folder):
     script = """
         import d3rlpy, stable_baselines3 as sb3

@@ -78,6 +78,7 @@ def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("via", "number"), [("mpi", signal.SIGTERM), slow("gloo", signal.SIGUSR1), slow("mpi", signal.SIGINT)]
 )
@@ -92,7 +93,7 @@ def test_a_signal_to_hvdrl_run_gives_the_ranks_time_to_save(folder, via, number)
     assert [run.info.status for run in tracking.runs(folder)] == ["KILLED"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_restart_goes_on_in_the_same_run(launch, folder):
     script = loop(folder, once="os.kill(os.getpid(), 9)")
     ended = launch(*hvdrl_run(2), *SAVING, "--max-restarts", "1", script, tracking=True, settle=30)
@@ -150,7 +151,7 @@ def test_an_elastic_job_does_not_hide_a_bug(folder):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_two_jobs_do_not_share_a_folder(launch, folder):
     command = [*HVDRL, "run", "-np", "1", "--no-tracking", *SAVING]
     first = Launch([*command, loop(folder, once="while os.path.exists('reached'): time.sleep(0.1)")], folder)
@@ -171,7 +172,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(launch, folder):
     assert not list((folder / "säved files").glob(".partial*"))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_short_soak(folder):
     assert soak.run(folder, kills=3, seed=0)["in a write"] >= 1
 

@@ -75,7 +75,7 @@ def test_an_agent_that_one_ranks_batch_lacks_is_skipped_on_all():
     source.collect(n_step=4, reset_before_collect=True)
     draws = iter(of_rank([[0, 1], [0, 1]], [[1, 3], [2, 3]]))  # The learner moves at even steps.
     source.buffer.sample_indices = lambda size: np.array(next(draws))
-    with every_step_compared() as steps, policy_within_training_step(algorithm.policy):
+    with every_step_compared(at_least=1) as steps, policy_within_training_step(algorithm.policy):
         for _ in range(2):
             algorithm.update(source.buffer, 2)
     assert len(steps) == 1
