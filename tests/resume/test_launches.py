@@ -107,7 +107,7 @@ def test_a_restart_goes_on_in_the_same_run(launch, folder):
 @pytest.mark.slow
 def test_restarts_do_not_hide_a_bug(launch, folder):
     ended = launch(*hvdrl_run(2), *SAVING, "--max-restarts", "1", loop(folder, always="assert step < 6"))
-    assert (ended.code, ended.err.count("AssertionError")) == (1, 2), ended
+    assert (ended.code, ended.err.count("assert step < 6")) == (1, 2), ended
 
 
 @pytest.mark.slow
