@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdrl.benchmarks import tables
+from hvdrl.sync.buffer import BUCKET, LARGE
+
+_BACKWARD = 0.5  # The share of a step that its backward pass takes.
 
 
 class Link(NamedTuple):
@@ -27,11 +30,16 @@ class Workload(NamedTuple):
 
 
 def step_seconds(work: Workload, link: Link, ranks: int) -> float:
-    """Each optimizer costs a header (one tree) and a sum (a tree each way). All wait for the slowest rank."""
+    """Each optimizer costs a header (one tree) and a sum (a tree each way). All wait for the slowest rank.
+
+    Large gradients travel during the backward pass, but for their last bucket.
+    """
     depth = math.ceil(math.log2(ranks))
     slowest = work.compute * (1 + work.jitter * math.sqrt(2 * math.log(ranks)))
     messages = len(work.gradients) * (link.fixed + 3 * depth * link.latency)
-    return slowest + messages + 2 * (ranks - 1) / ranks * sum(work.gradients) / link.bandwidth
+    per_byte = 2 * (ranks - 1) / ranks / link.bandwidth
+    early = sum(size - BUCKET for size in work.gradients if size >= LARGE)
+    return slowest + messages + per_byte * sum(work.gradients) - min(per_byte * early, _BACKWARD * work.compute)
 
 
 # All of these are assumptions. The fixed millisecond is Horovod's cycle.

@@ -4,6 +4,7 @@ Every launch stays alive throughout. While one takes its round, the others' rank
 """
 
 import os
+import resource
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,12 +30,16 @@ class Entry(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One rank's seconds per step."""
+    """One rank's seconds and bytes per step."""
 
     total: float
     sampling: float
     communicating: float
     waiting: float
+    sent: float
+    """By all processes, over the loopback interface."""
+    peak: float = 0
+    """Not per step: the most memory that it has held so far, on its GPU if it uses one."""
 
 
 class Stopwatch:
@@ -59,7 +64,7 @@ class Stopwatch:
             self._start = self._totals()
         elif self._left <= 0:
             spent = (now - then for now, then in zip(self._totals(), self._start, strict=True))
-            self._driver.send(Round(*(seconds / max(self._steps, 1) for seconds in spent)))
+            self._driver.send(Round(*(part / max(self._steps, 1) for part in spent))._replace(peak=_peak()))
             self._steps = self._driver.recv()
             self._left = self._steps and self._steps + self._settling
             self._start = self._totals()
@@ -73,7 +78,14 @@ class Stopwatch:
             torch.cuda.synchronize()
         job = open_jobs.current()
         together = (job.group.seconds_summing, job.group.seconds_waiting) if job else (0.0, 0.0)
-        return Round(time.perf_counter(), self._sampling, *together)
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        return Round(time.perf_counter(), self._sampling, *together, sent)
+
+
+def _peak() -> int:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 class Contender:

@@ -75,7 +75,7 @@ def _show(title: str, results: Results) -> None:
     others = [name for name in (ALONE, DDP, APART) if name in results]
     rows = []
     for name, rounds in results.items():
-        *_, communicating, waiting = 1000 * np.median(np.mean(np.array(rounds), axis=1), axis=0)
+        _, _, communicating, waiting, *_ = 1000 * np.median(np.mean(np.array(rounds), axis=1), axis=0)
         ratios = ["" if name == other else tables.spread(samples[name] / samples[other]) for other in others]
         inside = f"{communicating:.2f} + {waiting:.2f}" if waiting else ""
         rows.append([name, f"{np.median(rates(rounds)):.1f}", *ratios, inside])

@@ -59,7 +59,7 @@ def rates(rounds: Sequence[Sequence[Round]]) -> np.ndarray:
 def _show(title: str, results: Results, ranks: int) -> None:
     rows = []
     for name, rounds in results.items():
-        total, sampling, communicating, waiting = 1000 * np.median(np.mean(np.array(rounds), axis=1), axis=0)
+        total, sampling, communicating, waiting, *_ = 1000 * np.median(np.mean(rounds, axis=1), axis=0)
         split = [sampling, total - sampling - communicating - waiting, communicating, waiting]
         shown = [f"{part:.2f}" if part else "" for part in split]
         ratios = rates(results[OURS]) / rates(rounds)

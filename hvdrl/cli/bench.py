@@ -13,6 +13,7 @@ from hvdrl.install.target import require_horovod
 _BENCHMARKS = {
     "d3rlpy": ("speed.d3rlpy", ["d3rlpy"]),
     "actor-critic": ("speed.actor_critic", []),
+    "large": ("large.run", []),
     "sooner": ("sooner.run", ["d3rlpy", "stable_baselines3", "Box2D", "imageio", "mujoco", "pygame"]),
     "sweep": ("sweep.run", ["stable_baselines3"]),
     "start": ("sweep.run_start", ["stable_baselines3"]),
@@ -28,7 +29,7 @@ _BENCHMARKS = {
 }
 
 
-_ROUNDS = {"sooner": 5, "script": 2, "sweep": 2, "start": 5}
+_ROUNDS = {"large": 8, "sooner": 5, "script": 2, "sweep": 2, "start": 5}
 
 
 class _Names(click.Choice):
@@ -46,7 +47,7 @@ class _Names(click.Choice):
 @click.option(
     "--rounds",
     type=click.IntRange(min=1),
-    help="Of each contender.  [default: 20; 5 for sooner and start; 2 for sweep and a script]",
+    help="Of each contender.  [default: 20; 8 for large; 5 for sooner and start; 2 for sweep and a script]",
 )
 @click.option(
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."
@@ -74,7 +75,7 @@ def bench(
 ) -> None:
     """Measure hvdrl on this machine. Without names: beside DDP, Horovod and plain processes.
 
-    Only scaling, prefetch and a script use GPUs.
+    Only large, scaling, prefetch and a script use GPUs.
     """
     if script:
         if plots:

@@ -56,7 +56,9 @@ def import_mpi(place: Placement) -> ModuleType:
             "Use `srun --mpi=pmix`, or leave srun out: `hvdrl run train.py` takes the whole allocation."
         )
     crowded = place.local_size > len(os.sched_getaffinity(0))
-    MPI = _import_mpi4py({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {})
+    # By default, Open MPI sends an early sum whole through a tree, which takes several times the bytes.
+    settings = {"OMPI_MCA_coll_libnbc_iallreduce_algorithm": "rabenseifner"}
+    MPI = _import_mpi4py(settings | ({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}))
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")
     return MPI

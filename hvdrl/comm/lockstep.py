@@ -5,8 +5,8 @@ import functools
 import pickle
 import threading
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ import torch
 
 from hvdrl.base.frames import call_site
 from hvdrl.comm.group import Group
+from hvdrl.comm.lanes import Lane
 from hvdrl.comm.transports import Finish, Poll, Rows, SumTransport, Transport, share
 from hvdrl.comm.watchdog import Watchdog
 from hvdrl.errors import Failure, RankFailedError, SyncError
@@ -33,6 +34,7 @@ class Ask(enum.IntEnum):
     FINISHED = enum.auto()
     FAILED = enum.auto()
     MEET = enum.auto()
+    CONNECT = enum.auto()
 
 
 # The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
@@ -68,6 +70,10 @@ class Lockstep(Group):
         self.active = list(range(self.size))
         self.control = control
         self.route: Callable[[torch.Tensor, bool], SumTransport] = lambda tensor, captured: control
+        self.open_lane: Callable[[list[torch.Tensor]], Lane | None] = lambda wires: None
+        """All ranks call it together. It gives None where the route has no lanes."""
+        self.connect_for_captures: Callable[[], None] | None = None
+        """What all ranks have to do together before a CUDA graph can hold a sum. None once that is done."""
         self.no_capture = ""
         """Why a CUDA graph cannot hold a sum. Empty if it can."""
         self.uneven_sums = 0
@@ -150,14 +156,28 @@ class Lockstep(Group):
 
         If all ranks' notes are equal, `addend` is also summed in place. So they should describe its form.
         """
+        with self.transferring(what, notes, everyone) as found:
+            if addend is not None and found.count(found[0]) == self.size:
+                self._finish_sums(self._start_sums(digest(f"{what} {notes}"), [addend]))
+                self.watch_queued(what, [addend])
+        return found
+
+    @contextmanager
+    def transferring(self, what: str, notes: Sequence[int], everyone: bool = False) -> Iterator[Rows]:
+        """A header, whose notes tell the block which sums to wait for. Ranks that stand by add nothing to those."""
         self._enter()
         rows = self._exchange(Ask.NOTES, what, everyone, 0, notes)
-        found = [rows[rank][NOTES:] for rank in self.active]
-        if addend is not None and found.count(found[0]) == self.size:
-            self._finish_sums(self._start_sums(digest(f"{what} {notes}"), [addend]))
-            self.watch_queued(what, [addend])
+        yield [rows[rank][NOTES:] for rank in self.active]
         self._leave()
-        return found
+
+    def prepare_capture(self) -> None:
+        """NCCL connects at its first sum, which may deadlock inside a capture.
+
+        One rank may capture alone, so the others join in at their next header, whatever that is for.
+        """
+        if self.connect_for_captures and not self.no_capture:
+            self._meet(Ask.CONNECT, "prepare for CUDA graphs", False, 0)
+            self._leave()
 
     def watch_queued(self, what: str, tensors: list[torch.Tensor]) -> None:
         """The host goes on while a GPU sums these, so the watchdog has to see whether that ends."""
@@ -237,16 +257,14 @@ class Lockstep(Group):
 
     def _exchange(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Rows:
         """Exchange headers, and raise on every rank unless they fit together."""
-        poll = self._send(ask, what, everyone, amount, notes)
-        start = perf_counter()
-        with _profiled("hvdrl: wait"):
-            while (rows := poll()) is None:
-                waited = perf_counter() - start
-                if waited > 0.05:
-                    self._watchdog.still_waiting(waited, what)
-                self.while_waiting()
-                self.control.pause(waited)
-        self.seconds_waiting += perf_counter() - start
+        rows = self._wait(self._send(ask, what, everyone, amount, notes), what)
+        asks = [row[ASK] for row in rows]
+        if Ask.CONNECT in asks and Ask.FAILED not in asks and self.connect_for_captures:
+            self._watchdog.transfers.begin("prepare for CUDA graphs")
+            self.connect_for_captures()
+            self.connect_for_captures = None
+            self._watchdog.transfers.end()
+            return rows if ask == Ask.CONNECT else self._exchange(ask, what, everyone, amount, notes)
 
         self._rows = rows
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
@@ -262,6 +280,18 @@ class Lockstep(Group):
                 "has finished" if ask == Ask.FINISHED else f"wants to {what}, at {call_site()}"
             )
         self._watchdog.transfers.begin(what)
+        return rows
+
+    def _wait(self, poll: Poll, what: str) -> Rows:
+        start = perf_counter()
+        with _profiled("hvdrl: wait"):
+            while (rows := poll()) is None:
+                waited = perf_counter() - start
+                if waited > 0.05:
+                    self._watchdog.still_waiting(waited, what)
+                self.while_waiting()
+                self.control.pause(waited)
+        self.seconds_waiting += perf_counter() - start
         return rows
 
     def _mismatch(self, request: str) -> SyncError:

@@ -24,6 +24,8 @@ from hvdrl.host.placement import Placement
 # The watchdog reports waits and only `timeout` ends them, so torch's own limits are lifted.
 _NO_LIMIT = timedelta(days=14)
 _NO_MONITOR = {"TORCH_NCCL_ENABLE_MONITORING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+# Or else NCCL would connect each of its algorithms at the first sum that uses it, which may be a captured one.
+_CONNECT_ALL = {"NCCL_RUNTIME_CONNECT": "0"}
 
 graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 """The CUDA graphs that hold sums. NCCL waits for ever to shut down while one exists."""
@@ -35,7 +37,7 @@ def has_nccl() -> bool:
 
 
 class ProcessGroups:
-    """One per type of device, each connected at its first sum, when all ranks are known to be there."""
+    """One per type of device, each connected when it is first needed and all ranks are known to be there."""
 
     def __init__(self, place: Placement, control: Transport) -> None:
         self._place = place
@@ -45,6 +47,10 @@ class ProcessGroups:
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
         return partial(self._sum, tensor)
+
+    def connect(self, device: torch.device) -> None:
+        if device.type not in self._groups:
+            self._groups[device.type] = self._connect(device)
 
     def close(self) -> None:
         for kind, group in self._groups.items():
@@ -56,12 +62,11 @@ class ProcessGroups:
         self._groups.clear()
 
     def _sum(self, tensor: torch.Tensor) -> None:
-        if tensor.device.type not in self._groups:
-            self._groups[tensor.device.type] = self._connect(tensor.device)
+        self.connect(tensor.device)
         _allreduce(self._groups[tensor.device.type], tensor)
 
     def _connect(self, device: torch.device) -> Any:
-        """A thread builds the group, which keeps that out of a capture. This one carries its messages."""
+        """Building the group blocks, so another thread does that. This one carries its messages."""
         store = _RelayedStore()
         self._stores.append(store)
         built: Future[Any] = Future()
@@ -72,7 +77,7 @@ class ProcessGroups:
             except Exception as error:
                 built.set_exception(error)
 
-        with environment.defaults(_NO_MONITOR):
+        with environment.defaults(_NO_MONITOR | _CONNECT_ALL):
             threading.Thread(target=build, name="hvdrl-connect", daemon=True).start()
             while True:
                 done = bool(wait([built], 0.01).done)

@@ -12,6 +12,7 @@ import torch
 from hvdrl.base.frames import call_site
 from hvdrl.comm import elastic, library, process_group, routes
 from hvdrl.comm.group import Group
+from hvdrl.comm.lanes import BackgroundMpi, Lane
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.comm.quorum import Quorum
 from hvdrl.comm.transports import (
@@ -92,6 +93,7 @@ class World:
         self.watchdog.advice = advice if self._gpu else ""
         self.lockstep = Lockstep(place, control, self.watchdog)
         self.lockstep.route, self.lockstep.no_capture = self._transport_for, self.route.no_capture
+        self.lockstep.open_lane, self.lockstep.connect_for_captures = self._open_lane, self._connect_for_captures
         self.quorum = Quorum(self.lockstep, self._channel("quorum"))
 
     def configure(self, options: Options) -> None:
@@ -126,6 +128,21 @@ class World:
         if self.route.cpu == "mpi4py" and tensor.dtype == torch.float16:
             return self._on_cpu["horovod"]
         return self._on_cpu[self.route.cpu]
+
+    def _open_lane(self, wires: list[torch.Tensor]) -> Lane | None:
+        """torch's groups have none. NCCL starts a sum at once, which would hold the GPU until the others answer."""
+        first, *others = {self._transport_for(wire) for wire in wires}
+        if others:
+            return None
+        if self._mpi and first is self._on_cpu["mpi4py"]:
+            return Lane(BackgroundMpi(self._mpi), wires)
+        return Lane(first, wires) if first in (self._on_cpu["horovod"], self._on_gpu["horovod"]) else None
+
+    def _connect_for_captures(self) -> None:
+        try:
+            self._groups.connect(torch.empty(0, device=devices.device()).device)
+        except SyncError as error:
+            raise SyncError(f"{error}\n{routes.nccl_advice(self.hardware)}") from error
 
     def _has_spare_cores(self) -> bool:
         if self.hardware:

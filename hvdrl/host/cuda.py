@@ -30,6 +30,11 @@ def marker(device: torch.device) -> Callable[[], bool]:
     return is_done
 
 
+def current_stream(device: torch.device) -> object:
+    """The one on which this thread queues its work. None on a CPU."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
 def prepare_thread(device: torch.device) -> None:
     """A new thread starts on the first GPU, and its CUDA calls would spoil another thread's capture."""
     if device.type == "cuda":

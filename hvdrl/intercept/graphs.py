@@ -49,6 +49,7 @@ class Graphs:
         if call.arguments.get("capture_error_mode", "global") == "global":
             # Or any CUDA call in the threads of Horovod and NCCL would spoil the capture.
             call.arguments["capture_error_mode"] = "thread_local"
+        self._reducer.prepare_capture()
         original(*call.args, **call.kwargs)
         self._reducer.begin_capture()
 

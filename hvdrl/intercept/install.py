@@ -25,6 +25,7 @@ from hvdrl.intercept import (
     entropy,
     files,
     generators,
+    gradients,
     graphs,
     loaders,
     modules,
@@ -70,6 +71,8 @@ def one_process(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
 def steps(patches: Patches, engine: Engine, sameness: Sameness) -> None:
     """Every step uses the mean of the ranks' gradients, and starts from the same model."""
     clipping.install(patches, engine.clipping)
+    gradients.install(patches, engine.reducer.touches)
+    patches.on_undo(engine.reducer.early.close)
     graphs.Graphs(patches, engine.reducer, engine.replaying)
     optimizers.install(patches, engine)
     backward.install(patches, sameness)

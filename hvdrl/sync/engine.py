@@ -20,7 +20,6 @@ from hvdrl.sync.capture import Capture
 from hvdrl.sync.clipping import Clipping
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
-from hvdrl.sync.flat import FlatGradients
 from hvdrl.sync.noise import Noise
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
@@ -52,7 +51,7 @@ class Events:
     checked: Callable[[], None]
     note: Callable[[str, str], None]
     """A line for the start summary."""
-    own_gradients: Callable[[FlatGradients, list[Any]], None]
+    own_gradients: Callable[[list[Tensor], list[Any]], None]
     is_local: Callable[[Any], bool]
     """Not an event: whether a module holds a rank's own state, and is no part of the model."""
     lr_factor: Callable[[Optimizer, bool], float]
@@ -199,12 +198,13 @@ class Engine:
             if all(path in paths for paths in ranks):
                 self.track(things[path], force=True, late=False)
 
-    def check(self, when: str | None = None) -> None:
+    def check(self, when: str | None = None, ending: bool = False) -> None:
         """The replica check."""
         found = self._lockstep.gather("compare the models", self.reducer.device_faults()).values()
         if origins := [origin for own in found for origin in own]:
             raise finite.error(origins)
         when = when or f"after step {self._state.steps}"
+        self.reducer.early.review(ending)
         self.replicas.check(when)
         log.debug("check: the ranks hold one model %s", when)
         self._held, self._checked_at = [{}, self._held[0]], self._state.steps
@@ -216,7 +216,7 @@ class Engine:
         self._lockstep.finish()
         self.replicas.admit("share a model", {})
         self._take_leaders()
-        self.check("at the end of the job")
+        self.check("at the end of the job", ending=True)
 
     def note_built(self, optimizer: Optimizer) -> None:
         if self._automatic and not self._trains_alone(optimizer):

@@ -4,7 +4,6 @@ import math
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -56,11 +55,12 @@ class DeviceLog:
     Its verdict is the host's: a gradient counts only if a step is taken while it is still broken.
     """
 
-    def __init__(self, flat: Tensor, params: Sequence[Tensor], sizes: Sequence[int]) -> None:
+    def __init__(self, flat: Tensor, params: Sequence[Tensor], starts: Sequence[int]) -> None:
         self.device = flat.device
         self._flat = flat
         self._params = [weakref.ref(param) for param in params]
-        self._ends = list(accumulate(sizes))
+        self._ends = starts[1:]
+        self._starts = torch.tensor(starts, device=flat.device)
         # The earliest fault, as its step times the buffer's length, plus its place in the buffer.
         self._first = torch.full((), _NEVER, dtype=torch.int64, device=flat.device)
         self._suspect: tuple[Tensor, Tensor] | None = None
@@ -72,6 +72,13 @@ class DeviceLog:
             self._suspect = peak < math.inf, place
         elif self._suspect:
             self._suspect = self._suspect[0] | (peak < math.inf), self._suspect[1]
+
+    def scan_apart(self, grads: Sequence[Tensor | None]) -> None:
+        """While the parameters hold this rank's own gradients, and the buffer does not."""
+        zero = self._flat.new_zeros(1)
+        filled = [zero if grad is None or not grad.numel() else grad for grad in grads]
+        peak, position = torch.stack(torch._foreach_norm(filled, math.inf)).max(0)
+        self._suspect = peak < math.inf, self._starts.take(position)
 
     def clear(self) -> None:
         self._suspect = None

@@ -58,10 +58,10 @@ def is_measured(step: int) -> bool:
     return (step * 0x9E3779B1 >> 16) % 8 == 0
 
 
-def square(gradients: FlatGradients) -> Tensor:
-    """The squared length of what the buffers hold. It stays on the device."""
-    first, *rest = (torch.linalg.vector_norm(buffer.flat).float().square() for buffer in gradients.buffers)
-    return sum((part.to(first.device) for part in rest), first)
+def square(tensors: list[Tensor]) -> Tensor:
+    """Their squared length. It stays on the device."""
+    lengths = [length.to(tensors[0].device, torch.float32) for length in torch._foreach_norm(tensors)]
+    return torch.stack(lengths).square().sum()
 
 
 class Noise:

@@ -20,7 +20,9 @@ from hvdrl.errors import UnsupportedError
 from hvdrl.host import cuda
 from hvdrl.sync import finite, noise
 from hvdrl.sync.capture import Capture
-from hvdrl.sync.flat import SPARSE, FlatGradients
+from hvdrl.sync.early import EarlySums
+from hvdrl.sync.flat import SPARSE, FlatGradients, Params
+from hvdrl.sync.holders import Touches, gradient_of
 
 NEWS, _BROKEN = 1, 2
 
@@ -42,6 +44,13 @@ class Notes(NamedTuple):
         return cls(summed, len(set(kinds)) > 1, len(set(settings)) > 1, functools.reduce(operator.or_, flags))
 
 
+class Look(NamedTuple):
+    """What a rank has found in its own gradients: where they are not finite, and at some steps their length."""
+
+    origin: finite.Origin | None
+    length: Tensor | None
+
+
 class Reducer:
     """Owns the flat buffers, and runs each sum."""
 
@@ -50,14 +59,17 @@ class Reducer:
         lockstep: Lockstep,
         state: JobState,
         name: Callable[[Tensor | None], str],
-        own_gradients: Callable[[FlatGradients, list[Any]], None],
+        own_gradients: Callable[[list[Tensor], list[Any]], None],
         meter: noise.Noise,
     ) -> None:
-        """`own_gradients` sees them before each average, with the sum of each buffer that is on the host."""
+        """`own_gradients` sees them before each average, with the sum of each part that is on the host."""
         self.count = 0
         """How many sets of buffers there have been. A set's number is part of its headers."""
         self.weight: float | None = None
         """What this rank's gradient counts for, while the ranks' differ. Their mean is 1."""
+        self.touches = Touches()
+        self.early = EarlySums(lockstep, self.touches, self._may_sum_early)
+        self._has_graphs = False
         self._noise = meter
         self._state = state
         self._own_gradients = own_gradients
@@ -82,7 +94,8 @@ class Reducer:
             if list(map(id, found.params())) == ids and found.compress == compress:
                 return found
         self.count += 1
-        self._sets.append(FlatGradients(params, self.count, compress))
+        self._sets.append(FlatGradients(params, self.count, compress, self.touches))
+        self._sets[-1].adopts = not self._has_graphs
         return self._sets[-1]
 
     def forget(self, gradients: FlatGradients) -> None:
@@ -128,6 +141,11 @@ class Reducer:
         """Of the CUDA graph that this thread is capturing."""
         return self._captures.get(threading.get_ident()) if self._captures else None
 
+    def prepare_capture(self) -> None:
+        """Before a capture begins. It can hold a sum only if there is an optimizer."""
+        if self._sets:
+            self._lockstep.prepare_capture()
+
     def begin_capture(self) -> None:
         self._captures[threading.get_ident()] = Capture()
         self.doubt_all()
@@ -138,40 +156,45 @@ class Reducer:
         return self._captures.pop(threading.get_ident(), None)
 
     def doubt_all(self) -> None:
+        """A CUDA graph writes to gradients without a sign, at the addresses that they had when it was captured."""
+        self._has_graphs = True
         for gradients in self._sets:
-            gradients.fresh = False
+            gradients.fresh = gradients.adopts = False
 
     def average(
         self, gradients: FlatGradients, what: str, settings: int = 0, flags: int = 0, scaled: bool = False
     ) -> Notes:
         """Replace each gradient by its mean."""
         lockstep, params = self._lockstep, gradients.params()
-        stale = scaled or not gradients.is_averaged(params)
+        look = self._finish_early(gradients, params, what, scaled)
+        summed_early = look is not None
+        stale = summed_early or scaled or not gradients.is_averaged(params)
         again = not stale and gradients.doubted
         if again:
             log.debug("gradients: averaged again to %s, since the script may have edited them", what)
         needed = stale or again
-        kinds, origin = self._prepare(gradients, params, scaled, again) if needed else (gradients.kinds, None)
+        kinds = gradients.kinds
+        if needed:
+            kinds = gradients.take_over(params) if summed_early else gradients.gather(params)
+            look = look or self._look(gradients, params, scaled, again)
+        origin, length = look or (None, None)
         own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
 
         def load() -> list[Tensor]:
+            if summed_early:
+                return []
             if not needed:  # Another rank has gone through one more backward pass.
                 gradients.gather(params)
             if self.weight:
                 for buffer in gradients.buffers:
                     buffer.flat.mul_(self.weight)
-            return [buffer.load(lockstep.size) for buffer in gradients.buffers]
+            return [buffer.whole.load(lockstep.size) for buffer in gradients.buffers]
 
-        step = self._state.steps
-        measured = (
-            stale and noise.is_measured(step) and gradients.buffers and not (self.weight or self.capture)
-        )
-        length = noise.square(gradients) if measured else None
         start, waited = perf_counter(), lockstep.seconds_waiting
         done, rows = self._sum(f"{what} (shapes {gradients.layout})", load, needed, own)
         if done:
-            for buffer in gradients.buffers:
-                buffer.store(lockstep.size, len(rows))
+            for buffer in () if summed_early else gradients.buffers:
+                buffer.whole.store(lockstep.size, len(rows))
             gradients.scatter()
         lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)
 
@@ -179,7 +202,8 @@ class Reducer:
         if not done:
             return notes
         if length is not None:
-            self._noise.note(gradients, step, length, noise.square(gradients))
+            mean = noise.square([buffer.flat for buffer in gradients.buffers])
+            self._noise.note(gradients, self._state.steps, length, mean)
         if notes.kinds_differ:
             everyone = lockstep.gather("say which gradients exist", kinds).values()
             kinds = bytes(map(max, zip(*everyone, strict=True)))
@@ -196,6 +220,8 @@ class Reducer:
             faults.clear()
         if gradients.logs and (capture := self.capture):
             capture.buffers += gradients.buffers
+        if not (summed_early or self._has_graphs):
+            self.early.consider(gradients)
         gradients.seal()
         return notes
 
@@ -263,28 +289,49 @@ class Reducer:
 
         return self._lockstep.sum(f"capture and later {what}", load_and_record, needed, notes, captured=True)
 
-    def _prepare(
-        self, gradients: FlatGradients, params: Sequence[Tensor | None], scaled: bool, again: bool
-    ) -> tuple[bytes, finite.Origin | None]:
-        """Collect this rank's gradients, and look at them while they are still its own."""
-        kinds = gradients.gather(params)
-        logs = gradients.logs
-        if logs and not self.capture and cuda.is_capturing(logs[0].device):
+    def _may_sum_early(self) -> bool:
+        return not (self._has_graphs or self.weight or self._state.suspended)
+
+    def _finish_early(self, gradients: FlatGradients, params: Params, what: str, scaled: bool) -> Look | None:
+        """None unless the sums that the backward pass has started give the mean."""
+        early, lockstep = self.early.of(gradients), self._lockstep
+        if early is None:
+            return None
+        if self.capture:
+            early.set_aside()
+            return None
+        complete = early.is_complete(params)
+        look = self._look(gradients, params, scaled, apart=True) if complete else None  # While the bytes move.
+        start, waited = perf_counter(), lockstep.seconds_waiting
+        summed = early.finish(what, complete)
+        lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)
+        return look if summed else None
+
+    def _look(
+        self, gradients: FlatGradients, params: Params, scaled: bool, again: bool = False, apart: bool = False
+    ) -> Look:
+        """At this rank's own gradients. They are in the buffers, or else `apart`, with their parameters."""
+        logs, capture, step = gradients.logs, self.capture, self._state.steps
+        if logs and not capture and cuda.is_capturing(logs[0].device):
             raise UnsupportedError(
                 f"{call_site()}: this step is part of a CUDA graph whose capture hvdrl did not see begin, so its "
                 "replays would not be averaged. Capture it with torch.cuda.graph, inside the job and in this thread."
             )
-        totals = [buffer.flat.sum().item() for buffer in gradients.buffers if not buffer.log]
-        if not self.capture:
-            self._own_gradients(gradients, totals)
+        grads = [None if p is None else gradient_of(p) for p in params] if apart else gradients.views
+        own = [grad for grad in grads if grad is not None] if apart else [b.flat for b in gradients.buffers]
+        totals = [part.sum().item() for part in own if not cuda.is_queued(part)]
+        if not capture:
+            self._own_gradients(own, totals)
+        measured = own and noise.is_measured(step) and not (again or self.weight or capture)
+        length = noise.square(own) if measured else None
         if scaled:
-            return kinds, None
-        for faults in logs:
-            faults.scan(again)
-        if any(map(finite.may_be_broken, totals)):
-            index = finite.first_broken(gradients.views)
-            if index is not None:
-                return kinds, finite.Origin(
-                    self._state.steps + 1, self._lockstep.rank, self._name(params[index])
-                )
-        return kinds, None
+            return Look(None, length)
+        for buffer in gradients.buffers if logs else ():
+            if buffer.log and apart:
+                buffer.log.scan_apart([grads[index] for index in buffer.positions])
+            elif buffer.log:
+                buffer.log.scan(again)
+        index = finite.first_broken(grads) if any(map(finite.may_be_broken, totals)) else None
+        if index is None:
+            return Look(None, length)
+        return Look(finite.Origin(step + 1, self._lockstep.rank, self._name(params[index])), length)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hvdrl.base.fingerprint import checksum
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
-from hvdrl.sync.flat import FlatGradients
+from hvdrl.host import cuda
 
 _RUN = 8  # Steps in a row. One optimizer of several may well get the same gradient everywhere.
 _RESTARTS = 3
@@ -41,26 +41,27 @@ class Sameness:
 
     def note_loss(self, loss: Any) -> None:
         """Different losses with equal gradients mean that the script has averaged those itself."""
-        if isinstance(loss, Tensor) and loss.numel() == 1 and self._state.distributed:
-            self._losses.append(loss.detach())
+        is_number = isinstance(loss, Tensor) and loss.numel() == 1
+        if is_number and self._state.distributed and not cuda.is_capturing(loss.device):
+            self._losses.append(loss.detach().clone())  # torch.compile frees or reuses its outputs' memory.
 
     def note_restart(self) -> None:
         """The samples of the coming step were drawn while the ranks were together."""
         self._restarts.add(self._state.steps)
 
-    def note(self, gradients: FlatGradients, host_totals: list[complex]) -> None:
-        """While the buffers hold this rank's own gradients."""
+    def note(self, own: list[Tensor], host_totals: list[complex]) -> None:
+        """This rank's own gradients, before an average."""
         step, first, self._expects_first = self._state.steps, self._expects_first, False
         if not self._watching or (self._automatic and not self._state.training):
             return
-        if first and any(buffer.flat.count_nonzero() for buffer in gradients.buffers):
-            self._first = sum(checksum(buffer.flat) for buffer in gradients.buffers)
+        if first and any(part.count_nonzero() for part in own):
+            self._first = sum(map(checksum, own))
         if self._totals and self._totals[-1][0] == step:
             return
         if host_totals:
             self._totals.append((step, sum(host_totals)))
-        elif gradients.buffers and len(self._totals) < _ON_GPU:
-            self._totals.append((step, gradients.buffers[0].flat.sum()))
+        elif own and len(self._totals) < _ON_GPU:
+            self._totals.append((step, own[-1].sum()))
 
     def compare_first(self) -> None:
         """A collective, at the job's first step."""

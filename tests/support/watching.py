@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from hvdrl.comm.lanes import Lane
+from hvdrl.sync import buffer
 from tests.support.models import assert_same_everywhere
 
 
@@ -35,3 +38,21 @@ def rates_at_each_step():
         lambda optimizer, *_: used[optimizer].append(optimizer.param_groups[0]["lr"])
     ):
         yield used
+
+
+def small_buckets():
+    """Inside, a model of a few hundred weights counts as large."""
+    return mock.patch.multiple(buffer, LARGE=512, BUCKET=256)
+
+
+@contextmanager
+def early_sums():
+    """Gives a list with an entry for each early sum that ends: whether it was used."""
+    fates, original = [], Lane.finish
+
+    def finish(lane, count, after_each):
+        fates.extend([after_each is not None] * bool(count))
+        original(lane, count, after_each)
+
+    with mock.patch.object(Lane, "finish", finish):
+        yield fates
