@@ -10,7 +10,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
 
 .PHONY: setup setup-rllib setup-lightzero demo test test-thorough test-slow test-rllib test-lightzero test-hosts test-slurm test-ui test-all
-.PHONY: test-oldest gpu-kit test-gpu rehearse-gpu-kit
+.PHONY: test-slurm-current test-oldest gpu-kit test-gpu rehearse-gpu-kit
 .PHONY: soak check-packaging check-nccl-build lint format bench clean
 
 setup: $(VENV)/.ready
@@ -47,6 +47,14 @@ test-rllib test-lightzero: test-%: setup-%
 test-hosts test-slurm test-ui: test-%: setup
 	bash scripts/isolate.sh python -m pytest tests/separate/test_$*.py $(ARGS)
 
+# The same on Debian 13's Slurm, which debootstrap fetches into a folder.
+test-slurm-current: .slurm-current/.ready
+	SLURM_ROOT="$(abspath .slurm-current)" $(MAKE) test-slurm
+
+.slurm-current/.ready:
+	debootstrap --variant=minbase --include=slurmctld,slurmd,slurm-client,munge trixie .slurm-current
+	touch $@
+
 test-oldest: .venv-oldest/.ready
 	PYTHONPATH="$(abspath .venv-oldest)" bash scripts/isolate.sh python -m pytest tests/adapters/test_conformance.py \
 		-k "d3rlpy or lightning or optuna or stable_baselines3" $(ARGS)
@@ -56,12 +64,12 @@ test-oldest: .venv-oldest/.ready
 	python -m pip install -q --no-deps --target .venv-oldest -r $<
 	touch $@
 
-test-all: test test-thorough test-slow test-oldest test-rllib test-lightzero test-hosts test-slurm test-ui
+test-all: test test-thorough test-slow test-oldest test-rllib test-lightzero test-hosts test-slurm test-slurm-current test-ui
 
 gpu-kit: setup
 	bash scripts/gather_gpu_kit.sh .gpu-kit
 
-# On the GPU host, with its own Python and no set-up. STEPS chooses among tests, demo, scaling and prefetch.
+# On the GPU host, with its own Python and no set-up. STEPS chooses among tests, demo, scaling, large and prefetch.
 test-gpu:
 	ARGS="$(ARGS)" bash scripts/isolate.sh "$(PYTHON)" scripts/run_gpu_kit.py $(STEPS) $(KIT_FLAGS)
 
@@ -97,4 +105,4 @@ bench: setup
 	hvdrl bench $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-cuda .venv-gpu $(GPU_HOST) .venv-oldest .venv-rllib .venv-lightzero build *.egg-info
+	rm -rf $(VENV) .venv-cuda .venv-gpu $(GPU_HOST) .venv-oldest .venv-rllib .venv-lightzero .slurm-current build *.egg-info

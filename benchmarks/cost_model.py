@@ -39,7 +39,9 @@ def step_seconds(work: Workload, link: Link, ranks: int) -> float:
     messages = len(work.gradients) * (link.fixed + 3 * depth * link.latency)
     per_byte = 2 * (ranks - 1) / ranks / link.bandwidth
     early = sum(size - BUCKET for size in work.gradients if size >= LARGE)
-    return slowest + messages + per_byte * sum(work.gradients) - min(per_byte * early, _BACKWARD * work.compute)
+    return (
+        slowest + messages + per_byte * sum(work.gradients) - min(per_byte * early, _BACKWARD * work.compute)
+    )
 
 
 # All of these are assumptions. The fixed millisecond is Horovod's cycle.

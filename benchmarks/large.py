@@ -53,7 +53,9 @@ def compare(name: str, slow: bool, ranks: int, rounds: int) -> None:
         results = alternate(contenders, rounds, steps)
     sent = {label: np.median([own[0].sent for own in found]) for label, found in results.items()}
     if slow and any(sent[label] < size for label in results if label != APART):
-        raise HvdrlError(f"The gradients have bypassed the slow link, which carried these bytes a step: {sent}")
+        raise HvdrlError(
+            f"The gradients have bypassed the slow link, which carried these bytes a step: {sent}"
+        )
     where = "over 2 Gb/s" if slow else "on one host"
     _show(f"The {name} model, {size / 1e6:.0f} MB, {ranks} ranks {where}, {rounds} rounds", results, sent)
     if slow:  # All ranks share the one link.
@@ -86,4 +88,6 @@ def _show(title: str, results: Mapping[str, Sequence[Sequence[Round]]], sent: Ma
         ]
         for label, rounds in results.items()
     ]
-    tables.show(title, ["", "ms a step", "hvdrl's speed against it", "peak MB", "MB a step on loopback"], rows)
+    tables.show(
+        title, ["", "ms a step", "hvdrl's speed against it", "peak MB", "MB a step on loopback"], rows
+    )

@@ -1,9 +1,11 @@
-"""Proves the GPU route on this host, from the kit alone: `make test-gpu`. It needs only the standard library."""
+"""Proves the GPU route on this host, from the kit alone. It needs only the standard library, and no make."""
 
 import argparse
+import atexit
 import os
 import re
 import shlex
+import shutil
 import signal
 import site
 import subprocess
@@ -48,12 +50,15 @@ class Runner:
                 filter(None, [str(VENV / "lib"), os.getenv("LD_LIBRARY_PATH")])
             ),
             "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": (KIT / "wheels").as_uri(),
             "PYTHONUNBUFFERED": "1",
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "NCCL_SOCKET_IFNAME": "lo",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_IB_DISABLE": "1",
         }
+        if rehearsal:
+            self.env["PATH"] = without_make(self.env["PATH"])
 
     def write(self, text: str) -> None:
         print(text, end="", flush=True)
@@ -78,6 +83,21 @@ class Runner:
         return "".join(lines)
 
 
+def without_make(path: str) -> str:
+    """A PATH with all the other programs of this one, as a GPU host may have it."""
+    folder = Path(tempfile.mkdtemp(prefix="hvdrl-path-"))
+    atexit.register(shutil.rmtree, folder)
+    folders = []
+    for number, entry in enumerate(map(Path, path.split(os.pathsep))):
+        folders.append(folder / str(number) if (entry / "make").exists() else entry)
+        if folders[-1] != entry:
+            folders[-1].mkdir()
+            for program in entry.iterdir():
+                if program.name not in ("make", "gmake"):
+                    (folders[-1] / program.name).symlink_to(program)
+    return os.pathsep.join(map(str, folders))
+
+
 def build(runner: Runner) -> None:
     """An environment on top of the host's, with the kit's wheels and Horovod."""
     found = re.search(r"compute capability (\d+)", runner.run(sys.executable, "-c", DESCRIBE))
@@ -98,7 +118,7 @@ def build(runner: Runner) -> None:
             "--no-build-isolation",
             "--ignore-installed",
         ]
-        runner.run(*pip, "--find-links", KIT / "wheels", "-r", ROOT / "requirements/gpu-kit.txt")
+        runner.run(*pip, "-r", ROOT / "requirements/gpu-kit.txt")
         runner.run(*pip, "-e", ROOT)
         (VENV / ".ready").touch()
     runner.run(
@@ -128,11 +148,21 @@ def scaling(runner: Runner) -> None:
     runner.run("hvdrl", "bench", "scaling", "--rounds", 2 if runner.rehearsal else 10)
 
 
+def large(runner: Runner) -> None:
+    """Only the first table in a rehearsal, since two cores need a quarter of an hour for all four."""
+    first = "from hvdrl.benchmarks import large; large.compare('pixels', False, 2, 1)"
+    runner.run(
+        *(["python", "-c", first] if runner.rehearsal else ["hvdrl", "bench", "large", "--rounds", "4"])
+    )
+
+
 def prefetch(runner: Runner) -> None:
     runner.run("hvdrl", "bench", "prefetch", "--rounds", 2 if runner.rehearsal else 10)
 
 
-STEPS: dict[str, Callable[[Runner], None]] = {s.__name__: s for s in (build, tests, demo, scaling, prefetch)}
+STEPS: dict[str, Callable[[Runner], None]] = {
+    s.__name__: s for s in (build, tests, demo, scaling, large, prefetch)
+}
 
 
 def main() -> int:
@@ -149,7 +179,7 @@ def main() -> int:
         parser.error(f"{KIT} is missing. Run make gpu-kit where there is a network, and copy the folder here")
     if sys.version_info[:2] != (3, 12):
         parser.error(
-            "the kit's wheels are for Python 3.12. Name one that has torch: make test-gpu PYTHON=..."
+            "the kit's wheels are for Python 3.12. Run this with one that has torch, or name it: make test-gpu PYTHON=..."
         )
     runner, verdicts = Runner(given.results, given.rehearsal), {}
     runner.write(f"# {'Rehearsal' if given.rehearsal else 'GPU run'} of {time.strftime('%Y-%m-%d %H:%M')}\n")

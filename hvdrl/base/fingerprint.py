@@ -16,8 +16,22 @@ _DEPTH = 6
 _TABLES = frozenset({"pandas", "pyarrow", "polars", "h5py"})
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether it has no memory. torch.compile takes that of its outputs when their CUDA graph runs again."""
+    if tensor.is_meta:
+        return True
+    if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    try:
+        return bool(tensor.numel()) and not tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+
+
 def checksum(tensor: torch.Tensor) -> int:
     """Of every bit of a tensor."""
+    if is_freed(tensor):
+        return 0
     dense = tensor.detach().to_dense().resolve_conj().cpu()
     return zlib.crc32(dense.reshape(-1).contiguous().view(torch.uint8).numpy().data) if dense.numel() else 0
 
@@ -27,6 +41,8 @@ def fingerprint(thing: Any, depth: int = _DEPTH) -> int:
     if thing is None or isinstance(thing, (str, bytes, int, float, complex, range, np.generic, os.PathLike)):
         return _of_text(repr(thing))
     if isinstance(thing, torch.Tensor):
+        if is_freed(thing):
+            return 0
         part = (
             thing[:: _stride(thing.numel() * thing.element_size())]
             if thing.dim() and not thing.is_sparse

@@ -86,17 +86,16 @@ def _launcher(
     if job and hosts.slots:
         job = (
             job._replace(slots=hosts.slots, cores=hosts.slots)
-            if hosts.slots.keys() <= job.slots.keys()
+            if hosts.slots.keys() <= job.cores.keys()
             else None
         )
     ranks = ranks or sum((job.slots if job else hosts.slots).values()) or hosts.min_np or gpu_count() or 1
     arguments, nodes = hosts.arguments(ranks), job.spread(ranks) if job else None
-    is_here = (
-        job is None or os.environ.get("SLURMD_NODENAME") in job.slots
-    )  # `salloc` may leave a shell elsewhere.
+    is_here = job is None or job.is_here
     if ranks == 1 and is_here and not (hosts.slots or hosts.elastic or max_restarts or requeue):
         return None
     if job and hosts.network_interface:
         os.environ |= dict.fromkeys(_INTERFACE_VARIABLES, hosts.network_interface)
     grace = (math.inf if job else GRACE) if grace is None else grace
-    return Launcher(arguments, nodes, grace, max_restarts, job.job if job and requeue else None)
+    gpus = job.gpus if job else {}
+    return Launcher(arguments, nodes, grace, max_restarts, job.job if job and requeue else None, gpus)

@@ -90,8 +90,8 @@ def _plan(
     from hvdrl.experiment.seats import seats
 
     grid, slots = Grid.parse(entries, seeds), Hosts(hosts, hostfile).slots
-    if not slots and (job := slurm.allocation()) and len(job.slots) > 1:
-        slots = job.slots if gpu_count() else job.cores
+    if not slots and (job := slurm.allocation()) and (len(job.cores) > 1 or not job.is_here):
+        slots = job.gpus or job.cores
     target = Script(script, is_module, arguments, given_options(flags), os.getcwd())
     places = seats(slots, 0 if slots else gpu_count(), ranks, per_gpu, jobs)
     launcher = [*["--gloo"] * gloo, *[f"--network-interface={network_interface}"] * bool(network_interface)]

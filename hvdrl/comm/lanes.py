@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 
 from hvdrl.comm.transports import Finish, SumTransport
 
-_POLL = 0.001  # Seconds. A socket's buffer lasts for several of these.
+_POLL = 0.003  # Seconds. A socket's buffer lasts for several of these.
+_CALLS = 12  # At each poll, since one call moves one piece of a message.
+_WINDOW = 8  # Sums at a time. MPI holds a copy of each.
 _numbers = itertools.count()
 _abandoned: list["Lane"] = []  # A transport may still write to their tensors.
 
@@ -60,38 +63,47 @@ class BackgroundMpi:
     def __init__(self, mpi: ModuleType) -> None:
         self._mpi = mpi
         self._comm = mpi.COMM_WORLD.Dup()
-        self._requests: list[Any] = []
-        self._changed = threading.Condition()
+        self._queued: deque[torch.Tensor] = deque()
+        self._running: deque[Any] = deque()
+        self._count = self._done = 0
+        self._moving = threading.Lock()
+        self._wanted = threading.Event()
         self._closed = False
         self._thread = threading.Thread(target=self._drive, name="hvdrl-sums", daemon=True)
         self._thread.start()
 
     def start_sum(self, tensor: torch.Tensor, name: str) -> Finish:
-        request = self._comm.Iallreduce(self._mpi.IN_PLACE, tensor.numpy())
-        with self._changed:
-            self._requests.append(request)
-            self._changed.notify()
+        self._queued.append(tensor)
+        self._count = number = self._count + 1
+        self._wanted.set()
 
         def finish() -> None:
-            with self._changed:
-                request.Wait()
-                self._requests = [other for other in self._requests if other]
+            with self._moving:
+                while self._done < number:
+                    self._move()
 
         return finish
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._wanted.set()
         self._thread.join()
-        if not self._requests:
+        if not self._running:
             self._comm.Free()
 
     def _drive(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or any(self._requests))
-                if self._closed:
-                    return
-                self._mpi.Request.Testsome(self._requests)
-            time.sleep(_POLL)
+        while not self._closed:
+            self._wanted.wait()
+            self._wanted.clear()
+            while self._done < self._count and not self._closed:
+                with self._moving:
+                    for _ in range(_CALLS):
+                        self._move()
+                time.sleep(_POLL)
+
+    def _move(self) -> None:
+        while self._queued and len(self._running) < _WINDOW:
+            self._running.append(self._comm.Iallreduce(self._mpi.IN_PLACE, self._queued.popleft().numpy()))
+        if self._running and self._running[0].Test():
+            self._running.popleft()
+            self._done += 1

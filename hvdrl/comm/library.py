@@ -11,6 +11,7 @@ import torch
 
 from hvdrl.base import environment
 from hvdrl.errors import SetupError
+from hvdrl.host import scratch
 from hvdrl.host.placement import Placement
 from hvdrl.install.target import INSTALL, built_for_torch
 
@@ -57,7 +58,7 @@ def import_mpi(place: Placement) -> ModuleType:
         )
     crowded = place.local_size > len(os.sched_getaffinity(0))
     # By default, Open MPI sends an early sum whole through a tree, which takes several times the bytes.
-    settings = {"OMPI_MCA_coll_libnbc_iallreduce_algorithm": "rabenseifner"}
+    settings = {"OMPI_MCA_coll_libnbc_iallreduce_algorithm": "rabenseifner"} | scratch.rank_variables()
     MPI = _import_mpi4py(settings | ({"OMPI_MCA_mpi_yield_when_idle": "1"} if crowded else {}))
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise SetupError("This MPI lacks MPI_THREAD_MULTIPLE. Start the job with `horovodrun --gloo`.")

@@ -93,7 +93,10 @@ class World:
         self.watchdog.advice = advice if self._gpu else ""
         self.lockstep = Lockstep(place, control, self.watchdog)
         self.lockstep.route, self.lockstep.no_capture = self._transport_for, self.route.no_capture
-        self.lockstep.open_lane, self.lockstep.connect_for_captures = self._open_lane, self._connect_for_captures
+        self.lockstep.open_lane, self.lockstep.connect_for_captures = (
+            self._open_lane,
+            self._connect_for_captures,
+        )
         self.quorum = Quorum(self.lockstep, self._channel("quorum"))
 
     def configure(self, options: Options) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from hvdrl.base.fingerprint import table_columns
+from hvdrl.base.fingerprint import is_freed, table_columns
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 
@@ -156,6 +156,8 @@ def _joined(columns: Iterable[Any]) -> np.ndarray | None:
 
 def _numbers(array: np.ndarray | torch.Tensor) -> np.ndarray | None:
     """A few of each row's, as float64."""
+    if isinstance(array, torch.Tensor) and is_freed(array):
+        return None
     dense = array.layout == torch.strided if isinstance(array, torch.Tensor) else array.dtype.kind in "biuf"
     if not dense or not array.ndim or 0 in array.shape or len(array) > _MOST_ROWS:
         return None

@@ -1,4 +1,4 @@
-"""The Slurm allocation that this process is in, read from its variables."""
+"""The Slurm allocation that this process is in, from its variables and from `scontrol`."""
 
 import os
 import re
@@ -6,18 +6,29 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from hvdrl.errors import SetupError
 
 _PATIENCE = 60
+_NODES = re.compile(r"^\s*Nodes=(\S+) CPU_IDs=\S* Mem=\d+ GRES=(.*)$", re.MULTILINE)
+_GPUS = re.compile(r"(?:^|,)gpu(?::[^:,(]+)*?(?::|\(CNT:)(\d+)(?=[(),]|$)")
 
 
 class Allocation(NamedTuple):
-    """Both tables are by node, in the allocation's order."""
+    """The tables are by node, in the allocation's order."""
 
     job: str
     slots: dict[str, int]
     """Its GPUs, or else its tasks."""
     cores: dict[str, int]
+    gpus: dict[str, int]
+    """Of the nodes that have any."""
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this process runs on a node with slots. `salloc` may leave a shell elsewhere."""
+        return os.environ.get("SLURMD_NODENAME") in self.slots
 
     def spread(self, ranks: int) -> dict[str, int]:
         """Ranks fill the slots node by node. More than that are dealt out over the cores."""
@@ -28,7 +39,7 @@ class Allocation(NamedTuple):
             node = min(taken, key=lambda node: (taken[node] + 1) / self.cores[node])
             if taken[node] >= self.cores[node]:
                 raise ValueError(
-                    f"-np {ranks} is more than the {sum(self.cores.values())} cores of Slurm's job {self.job}. "
+                    f"-np {ranks} is more than the {sum(map(self.cores.__getitem__, taken))} cores of Slurm's job {self.job}. "
                     "Ask for more with --cpus-per-task, or start fewer ranks."
                 )
             taken[node] += 1
@@ -40,19 +51,32 @@ def allocation(environment: Mapping[str, str] = os.environ) -> Allocation | None
     job, listed = environment.get("SLURM_JOB_ID"), environment.get("SLURM_JOB_NODELIST")
     if not (job and listed):
         return None
-    nodes = ask("scontrol", "show", "hostnames", listed).split()
+    nodes = _names(listed)
 
-    def by_node(*names: str) -> dict[str, int]:
-        counts = per_node(next(filter(None, map(environment.get, names)), "1"))
+    def by_node(name: str) -> dict[str, int]:
+        counts = per_node(environment.get(name, "1"))
         return {node: counts[min(place, len(counts) - 1)] for place, node in enumerate(nodes)}
 
-    slots = by_node("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_TASKS_PER_NODE")
-    cores = by_node("SLURM_JOB_CPUS_PER_NODE")
-    return Allocation(job, slots, {node: max(cores[node], slots[node]) for node in nodes})
+    # No variable has these: each describes one node, or the request, and `salloc` sets fewer of them.
+    found = gpus_by_nodes(ask("scontrol", "--details", "show", "job", job))
+    by_name = {node: count for group, count in found.items() for node in _names(group)}
+    gpus = {node: by_name[node] for node in nodes if node in by_name}
+    slots, cores = gpus or by_node("SLURM_TASKS_PER_NODE"), by_node("SLURM_JOB_CPUS_PER_NODE")
+    return Allocation(job, slots, {node: max(cores[node], slots.get(node, 0)) for node in nodes}, gpus)
+
+
+def gpus_by_nodes(details: str) -> dict[str, int]:
+    """From the lines of a job's details, such as `Nodes=a[1-2] ... GRES=gpu:a100:2(IDX:0-1)`."""
+    counts = {nodes: sum(map(int, _GPUS.findall(held.strip()))) for nodes, held in _NODES.findall(details)}
+    return {nodes: count for nodes, count in counts.items() if count}
+
+
+def _names(listed: str) -> list[str]:
+    return ask("scontrol", "show", "hostnames", listed).split() if "[" in listed else listed.split(",")
 
 
 def per_node(text: str) -> list[int]:
-    """Slurm writes 4, 4, 2 as `4(x2),2`, and may put a GPU's type before a count."""
+    """Slurm writes 4, 4, 2 as `4(x2),2`."""
     parts = re.findall(r"(\d+)(?:\(x(\d+)\))?(?:,|$)", text)
     return [int(count) for count, times in parts for _ in range(int(times or 1))] or [1]
 
@@ -71,6 +95,11 @@ def ask(*command: str) -> str:
     if ended.returncode:
         raise SetupError(f"`{' '.join(command)}` has failed: {ended.stderr.strip()}")
     return ended.stdout or ended.stderr
+
+
+def release() -> Version:
+    """Slurm's own, such as 24.11."""
+    return Version(re.findall(r"\d+\.\d+", ask("srun", "--version"))[0])
 
 
 def requeue(job: str) -> bool:

@@ -52,6 +52,7 @@ def patch(source: Path, torch_version: str, cuda: bool) -> None:
         ("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"),
         ("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", f"CMAKE_CXX_STANDARD {torch_standard}"),
         ("setup.py", "'RelWithDebInfo'", "'Release'"),
+        ("setup.py", "make_args.append('VERBOSE=1')", "pass"),  # Ninja would take it for a target.
         (
             "horovod/runner/js_run.py",
             "from distutils.spawn import find_executable",

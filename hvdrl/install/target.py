@@ -46,10 +46,9 @@ class Target:
 def current_target(with_mpi: bool = True, with_nccl: bool = True) -> Target:
     """MPI is left out where there is none, and NCCL where no CUDA toolkit fits torch."""
     compiler = (os.environ.get("CXX") or "c++").split()[0]
-    missing = [tool for tool in (compiler, "make") if not shutil.which(tool)]
-    if missing:
+    if not shutil.which(compiler):
         raise SetupError(
-            f"Building Horovod needs {', '.join(missing)}, which the PATH lacks. "
+            f"Building Horovod needs {compiler}, which the PATH lacks. "
             f"On Debian or Ubuntu run: {SYSTEM_PACKAGES}. Without root: {CONDA_PACKAGES}"
         )
     import torch

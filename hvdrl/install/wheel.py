@@ -76,6 +76,14 @@ def _build(target: Target, folder: Path, sdist: Path | None, pip: Callable[..., 
         if not shutil.which(os.environ.get("HOROVOD_CMAKE", "cmake")):
             pip("install", "--target", scratch / "tools", "cmake")
             variables["HOROVOD_CMAKE"] = str(scratch / "tools/cmake/data/bin/cmake")
+        if not shutil.which("make"):
+            pip("install", "--target", scratch / "ninja", "ninja")
+            variables |= {
+                "CMAKE_GENERATOR": "Ninja",
+                "CMAKE_BUILD_PARALLEL_LEVEL": variables["MAKEFLAGS"].removeprefix("-j").strip(),
+                "NINJA_STATUS": "[%p] ",
+                "PATH": f"{scratch / 'ninja/bin'}{os.pathsep}{os.environ['PATH']}",
+            }
         pip("wheel", "-v", "--no-deps", "--no-build-isolation", "-w", scratch, tree, variables=variables)
         (built,) = scratch.glob("*.whl")
         # Renamed into place, so that an interrupted copy is never taken for a wheel.

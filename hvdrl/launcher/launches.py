@@ -33,6 +33,8 @@ class Launcher(NamedTuple):
     max_restarts: int = 0
     requeue: str | None = None
     """The Slurm job to put back in the queue once a signal has made the ranks save."""
+    gpus: Mapping[str, int] = {}
+    """How many that job has on each node."""
 
 
 class Launch(ABC):
@@ -139,7 +141,8 @@ class Srun(Launch):
     """As a step of a Slurm job."""
 
     def _start(self, launcher: Launcher, env: dict[str, str]) -> None:
-        self._step = srun.Step(launcher.nodes or {}, "--gloo" in launcher.arguments, self._rank_command, env)
+        gloo = "--gloo" in launcher.arguments
+        self._step = srun.Step(launcher.nodes or {}, launcher.gpus, gloo, self._rank_command, env)
         assert self._step.stderr is not None
         self.console = Console(self._step.stderr)
 

@@ -12,11 +12,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
 import psutil
+from packaging.version import Version
 
 from hvdrl.errors import SetupError
 from hvdrl.host import slurm
@@ -26,12 +27,11 @@ from hvdrl.install.target import built_with_mpi
 
 _GLOO = "_HVDRL_GLOO_PLACES"
 _KILL = b"k"
-_FLAGS = (
-    "--overlap --overcommit --whole --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=0 --input=none"
-)
-# What an outer srun or sbatch has left for the next srun to read, and that would not fit this step.
+_FLAGS = "--overlap --overcommit --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=0 --input=none"
+# What an outer srun, salloc or sbatch has left for the next srun to read, and that would not fit this step.
 _OF_ANOTHER_STEP = re.compile(
-    r"PMIX?_|SLURM_(CPU_BIND|MEM_BIND|GPU_BIND|TRES_BIND|DISTRIBUTION|NTASKS|NPROCS|\w+_PER_TASK|PTY_|MPI_TYPE|LABELIO)"
+    r"PMIX?_|SLURM_(CPU_BIND|MEM_BIND|GPU_BIND|TRES_BIND|DISTRIBUTION|NTASKS|NPROCS|PTY_|MPI_TYPE|LABELIO|HINT"
+    r"|EXACT|EXCLUSIVE|GRES$|GPUS$|GPUS_PER_|CPUS_PER_GPU|\w+_PER_TASK)"
 )
 _TASK_ENDED = re.compile(rb"^srun: error: \S+ tasks? (\d+)[\d,-]*: (?:Exited with exit code (\d+)|(.*))")
 _NOT_LAUNCHED = re.compile(rb"srun: error: .*launch failed")
@@ -44,13 +44,19 @@ class Step:
     """The supervisor's end. It has what the supervisor needs of a `Popen`."""
 
     def __init__(
-        self, hosts: Mapping[str, int], gloo: bool, command: Sequence[str], env: Mapping[str, str]
+        self,
+        hosts: Mapping[str, int],
+        gpus: Mapping[str, int],
+        gloo: bool,
+        command: Sequence[str],
+        env: Mapping[str, str],
     ) -> None:
         gloo = gloo or not built_with_mpi() or "pmix" not in slurm.ask("srun", "--mpi=list")
+        flags = [*placing(hosts), *gpu_request(hosts, gpus, slurm.release)]
         status, reporting = os.pipe()
         kept = {name: value for name, value in env.items() if not _OF_ANOTHER_STEP.match(name)}
         self._keeper = subprocess.Popen(
-            [*python_command(__name__), json.dumps([hosts, gloo, command]), str(reporting)],
+            [*python_command(__name__), json.dumps([hosts, flags, gloo, command]), str(reporting)],
             env=kept,
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -83,16 +89,8 @@ def main() -> int:
     """The keeper. Its first process returns at once."""
     if os.fork():
         return 0
-    (hosts, gloo, command), status = json.loads(sys.argv[1]), int(sys.argv[2])
-    nodes = [node for node, count in hosts.items() for _ in range(count)]
-    place = [f"--nodes={len(hosts)}", f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}"]
-    words = [
-        "srun",
-        *_FLAGS.split(),
-        *place,
-        "--distribution=arbitrary",
-        f"--mpi={'none' if gloo else 'pmix'}",
-    ]
+    (hosts, flags, gloo, command), status = json.loads(sys.argv[1]), int(sys.argv[2])
+    words = ["srun", *_FLAGS.split(), *flags, f"--mpi={'none' if gloo else 'pmix'}"]
     env = os.environ | (_start_rendezvous(hosts) if gloo else {})
     with subprocess.Popen(
         [*words, *command], env=env, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
@@ -104,6 +102,24 @@ def main() -> int:
     with suppress(OSError):
         os.write(status, str(srun.returncode).encode())
     os._exit(0)
+
+
+def placing(hosts: Mapping[str, int]) -> list[str]:
+    """srun's flags for these ranks on each node. It counts the nodes itself, and refuses `--nodes` beside such a list."""
+    nodes = [node for node, count in hosts.items() for _ in range(count)]
+    return [f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}", "--distribution=arbitrary"]
+
+
+def gpu_request(
+    hosts: Mapping[str, int], gpus: Mapping[str, int], release: Callable[[], Version]
+) -> list[str]:
+    """A step that names no GPUs asks for those of the whole job, and `--gpus` can leave some nodes short."""
+    counts = {node: gpus.get(node, 0) for node in hosts}
+    least = min(counts.values())
+    if least >= max(hosts.values()) or any(counts[node] < ranks for node, ranks in hosts.items()):
+        return [f"--gpus-per-node={least}"] if least else []
+    # NCCL wants the ranks of a node to see each other's GPUs. With that flag, Slurm 22.05 shows them none.
+    return ["--gpus-per-task=1", *["--gpu-bind=none"] * (release() >= Version("24.11"))]
 
 
 def take_place() -> None:

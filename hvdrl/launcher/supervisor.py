@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 
 from hvdrl.files import leftovers
-from hvdrl.host import endings, exits, slurm, terminal
+from hvdrl.host import endings, exits, scratch, slurm, terminal
 from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
 from hvdrl.launcher.launches import Horovodrun, Launcher, Srun
@@ -19,6 +19,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 @terminal.offered()
+@scratch.provided()
 def supervise(script: Script, launcher: Launcher, entry: str = Script.__module__) -> int:
     """Returns the job's exit code. Each rank calls the `main` of the module `entry`."""
     rank_command = [*python_command(entry), script.encode()]

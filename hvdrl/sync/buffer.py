@@ -13,7 +13,7 @@ from hvdrl.sync.finite import DeviceLog
 
 LARGE = 8 << 20
 """Bytes of an optimizer's gradients from which they travel in buckets, during the backward pass."""
-BUCKET = 4 << 20
+BUCKET = 2 << 20
 _ALIGNMENT = 8  # Elements. Vectorised GPU kernels want aligned gradients.
 
 
@@ -73,7 +73,9 @@ class Buffer:
             direct = dtype == real.dtype and not compress
             self.whole = Span(real, real if direct else torch.empty_like(real, dtype=dtype), compress)
             self.buckets = self._cut(starts) if large else []
-            self.log = DeviceLog(self.flat, list(params.values()), starts) if cuda.is_queued(self.flat) else None
+            self.log = (
+                DeviceLog(self.flat, list(params.values()), starts) if cuda.is_queued(self.flat) else None
+            )
         self._own_views = holders.views_of(self.flat)
         self._averaged_at = -1
 

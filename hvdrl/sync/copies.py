@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from hvdrl.base.fingerprint import checksum, fingerprint
+from hvdrl.base.fingerprint import checksum, fingerprint, is_freed
 from hvdrl.comm.group import Group
 from hvdrl.errors import SyncError
 from hvdrl.host import cuda
@@ -81,10 +81,10 @@ def pieces(path: str, thing: Any, attributes: bool = False) -> Iterator[tuple[st
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Each object once, under its first key, without tensors that hold no values yet."""
+    """Each object once, under its first key, without tensors that hold no values."""
     first: dict[int, tuple[str, Any]] = {}
     for key, thing in pairs:
-        if not (isinstance(thing, Tensor) and (torch.nn.parameter.is_lazy(thing) or thing.is_meta)):
+        if not (isinstance(thing, Tensor) and (torch.nn.parameter.is_lazy(thing) or is_freed(thing))):
             first.setdefault(id(thing), (key, thing))
     return dict(first.values())
 

@@ -154,7 +154,9 @@ class EarlySum:
 
     def _may_start(self) -> bool:
         blocked = self._is_aside or self._round.spoiled or self._round.held or self.in_vain >= _PATIENCE
-        return self.lane is not None and not blocked and self.layout == self.gradients.layout and self._allowed()
+        return (
+            self.lane is not None and not blocked and self.layout == self.gradients.layout and self._allowed()
+        )
 
     def _touch(self) -> None:
         self._round.touched_at = self._round.clock
@@ -186,7 +188,11 @@ class EarlySum:
             if new := [index for index in positions if index not in found.copied]:
                 # A copy is queued on one stream, and could overtake a gradient that another one computes.
                 crossed = len(found.streams - {None}) > 1
-                if crossed or not gradients.fit(params, new) or (not found.copied and gradients.is_lent(params)):
+                if (
+                    crossed
+                    or not gradients.fit(params, new)
+                    or (not found.copied and gradients.is_lent(params))
+                ):
                     found.spoiled = True
                     return
                 gradients.copy_out(params, new)

@@ -108,7 +108,9 @@ class FlatGradients:
 
     def is_lent(self, params: Params) -> bool:
         """Whether anything but the parameters' present gradients is a view of the buffers."""
-        adopted = [(params[index], alias) for index, ref in self._adopted.items() if (alias := ref()) is not None]
+        adopted = [
+            (params[index], alias) for index, ref in self._adopted.items() if (alias := ref()) is not None
+        ]
         if any(param is None or gradient_of(param) is not alias for param, alias in adopted):
             return True
         return bool(self._adopted) and sum(found.other_views for found in self.buffers) > len(adopted)

@@ -301,7 +301,9 @@ class Reducer:
             early.set_aside()
             return None
         complete = early.is_complete(params)
-        look = self._look(gradients, params, scaled, apart=True) if complete else None  # While the bytes move.
+        look = (
+            self._look(gradients, params, scaled, apart=True) if complete else None
+        )  # While the bytes move.
         start, waited = perf_counter(), lockstep.seconds_waiting
         summed = early.finish(what, complete)
         lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)

@@ -86,6 +86,13 @@ def install(monkeypatch):
         else:
             allreduce(group, tensor)
 
+    connect = process_group.ProcessGroups._connect
+
+    def connect_outside(groups, device):
+        assert not _capturing, "NCCL's first sum may deadlock while any thread captures."
+        return connect(groups, device)
+
+    monkeypatch.setattr(process_group.ProcessGroups, "_connect", connect_outside)
     monkeypatch.setattr(process_group, "_allreduce", recorded)
     monkeypatch.setattr(cuda, "is_queued", lambda tensor: True)
     monkeypatch.setattr(cuda, "marker", lambda device: lambda: True)

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import hvdrl
+from hvdrl.comm import world
 from hvdrl.job import open_jobs
 from tests.gpu.support import (
     HAS_GPU,
@@ -21,6 +22,7 @@ from tests.gpu.support import (
     weight,
 )
 from tests.support.models import assert_matches_one_process, assert_same_everywhere, mlp, of_rank
+from tests.support.watching import early_sums, small_buckets
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -53,6 +55,46 @@ def test_a_replayed_backward_pass_and_an_eager_step(transport, clip):
         graph.replay()
         optimizer.step()
     assert w.item() == -222
+
+
+@on_ranks
+@pytest.mark.parametrize("alone_first", [False, True])
+def test_the_first_sum_comes_before_the_first_capture(alone_first, monkeypatch):
+    connection = world.existing()
+    monkeypatch.setattr(connection._groups, "_groups", groups := {})
+    monkeypatch.setattr(connection.lockstep, "connect_for_captures", connection._connect_for_captures)
+    w, gradient, update = descent(1.0, 3.0)
+    assert not groups
+    if alone_first:
+        if hvdrl.rank() == 1:
+            captured(lambda: gradient + 1)
+        assert (hvdrl.gather(hvdrl.rank()), len(groups)) == ([0, 1], 1)
+    captured(update).replay()
+    assert (w.item(), len(groups)) == (-2, 1)
+
+
+@on_ranks
+def test_a_capture_beside_an_early_sum(device):
+    def train(batch):
+        net, x = mlp(3, 16, 1).to(device), batch(0, 3).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+
+        def update(stepping=True):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            stepping and optimizer.step()
+
+        for step in range(8):
+            update(stepping=step < 7)
+        graph = captured(update)
+        for _ in range(2):
+            graph.replay()
+        update()
+        return [param.cpu() for param in net.parameters()]
+
+    with small_buckets(), early_sums() as fates:
+        assert_matches_one_process(train)
+    assert fates == [True, True, False]
 
 
 @on_ranks

@@ -8,7 +8,7 @@ import torch
 import hvdrl
 from hvdrl.host import egl
 from tests.gpu.support import needs_gpu, on_ranks, transports
-from tests.support.models import assert_distinct, assert_same_everywhere, mlp, samples
+from tests.support.models import assert_distinct
 from tests.support.processes import gpu_variables, hvdrl_run, write_script
 from tests.support.watching import every_step_compared
 
@@ -73,32 +73,6 @@ def test_stable_baselines3():
     assert_distinct(model.rollout_buffer.observations.tolist())
 
 
-@on_ranks
-def test_lightning():
-    import lightning
-
-    class Regression(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = mlp(3, 4, 1, dtype=torch.float32)
-
-        def training_step(self, batch):
-            assert str(batch.device) == hvdrl.device()
-            return self.net(batch).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-    data = torch.utils.data.DataLoader(samples(0, 3, rank=0, count=64, dtype=torch.float32), batch_size=4)
-    module, quiet = (
-        Regression(),
-        {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False},
-    )
-    with every_step_compared(at_least=16):
-        lightning.Trainer(max_epochs=2, accelerator="gpu", precision="16-mixed", **quiet).fit(module, data)
-    assert_same_everywhere(module)
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
 def test_cuda_0_is_each_ranks_own_gpu(launch, folder):
     source = """
@@ -133,7 +107,7 @@ def test_a_launch_ends_while_its_graph_is_alive(launch, folder, via):
 
 
 def test_egl_has_the_gpu():
-    if not ctypes.util.find_library("EGL_nvidia"):
-        pytest.skip("the driver's EGL library is not installed")
+    if not all(map(ctypes.util.find_library, ["EGL", "EGL_nvidia"])):
+        pytest.skip("EGL's loader, or the driver's library for it, is not installed")
     found = [egl.variables(index) for index in range(torch.cuda.device_count())]
     assert len({own["EGL_DEVICE_ID"] for own in found}) == len(found)

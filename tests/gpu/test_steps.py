@@ -1,7 +1,10 @@
 """Eager steps on the GPU's route."""
 
+import math
+import operator
 import re
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -21,6 +24,7 @@ from tests.gpu.support import (
     weight,
 )
 from tests.support.models import assert_matches_one_process, assert_same_everywhere, mlp, of_rank, samples
+from tests.support.watching import early_sums, every_step_compared, small_buckets
 
 pytestmark = pytest.mark.usefixtures("device")
 every_transport = transports("horovod", "nccl", "host")
@@ -164,6 +168,111 @@ def test_a_step_that_the_scaler_skips(device, fused):
         scaler.update()
     hvdrl.assert_in_sync()
     assert (w.item(), scaler.get_scale()) == (-4, 2)
+
+
+@on_ranks
+def test_lightning_skips_the_same_steps_on_all_ranks(device):
+    import lightning
+    from lightning.pytorch.plugins import MixedPrecision
+
+    class Regression(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(3, 4, 1, dtype=torch.float32)
+
+        def training_step(self, batch):
+            assert batch.device == torch.empty(0, device=device).device
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    data = torch.utils.data.DataLoader(samples(0, 3, rank=0, count=64, dtype=torch.float32), batch_size=4)
+    module, quiet = (
+        Regression(),
+        {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False},
+    )
+    scaler = torch.amp.GradScaler(torch.device(device).type, init_scale=2.0**30)
+    precision = MixedPrecision("16-mixed", torch.device(device).type, scaler)
+    trainer = lightning.Trainer(max_epochs=4, accelerator="auto", plugins=[precision], **quiet)
+    with every_step_compared(at_least=8) as stepped:
+        trainer.fit(module, data)
+    skipped = 30 - math.log2(scaler.get_scale())  # Each overflow skips a step, and halves the scale.
+    assert (skipped > 0, len(stepped) + skipped) == (True, 32)
+    assert_same_everywhere(module)
+
+
+@on_ranks
+@transports("auto", "horovod")
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_an_early_sum_takes_the_steps_of_one_process(device, transport, set_to_none):
+    def train(batch):
+        net = mlp(3, 16, 16, 1).to(device)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for step, x in enumerate([batch(step, 3).to(device) for step in range(9)]):
+            with never_waiting() if step > 5 else nullcontext():
+                optimizer.zero_grad(set_to_none)
+                net(x).square().mean().backward()
+                clip_grad_norm_(net.parameters(), 0.1)
+                optimizer.step()
+        return [param.cpu() for param in net.parameters()]
+
+    with small_buckets(), early_sums() as fates:
+        assert_matches_one_process(train)
+    assert fates == [True] * 4
+
+
+@on_ranks_without_job
+def test_a_gradient_of_an_early_sum_that_is_not_finite_is_traced(device):
+    @hvdrl.distribute
+    def train():
+        policy = mlp(3, 16, 2).to(device)
+        optimizer = torch.optim.SGD(policy.parameters())
+        for step in range(1, 11):
+            optimizer.zero_grad()
+            broken = policy[2].bias.sum() * (torch.nan if (step, hvdrl.rank()) == (8, 1) else 0)
+            (policy(samples(step, 3).to(device)).mean() + broken).backward()
+            optimizer.step()
+
+    message = r"^Rank 1 .* not finite at step 8, for policy\.2\.bias"
+    with small_buckets(), early_sums() as fates, pytest.raises(hvdrl.SyncError, match=message):
+        train()
+    assert fates == [True] * 5
+
+
+@on_ranks
+@pytest.mark.parametrize("held", [False, True])
+def test_an_edit_after_a_clip_that_no_version_counter_shows(device, held):
+    w = torch.nn.Parameter(weight(0.0))
+    optimizer = torch.optim.SGD([w], lr=1)
+    (w * own(1.0, 3.0)).sum().backward()
+    before = w.grad if held else None
+    clip_grad_value_([w], 1)
+    operator.attrgetter("data")(before if held else w.grad).add_(own(0.0, 4.0))
+    optimizer.step()
+    assert w.item() == -3
+
+
+@on_ranks
+def test_outputs_whose_memory_the_compiler_takes_back(device):
+    """As torch.compile(mode="reduce-overhead") does to those of its first two calls, when the next one starts."""
+    nets = [torch.nn.Linear(1, 1, bias=False, device=device) for _ in range(2)]
+    optimizers = [torch.optim.SGD(net.parameters(), lr=1) for net in nets]
+    starts = [net.weight.item() for net in nets]
+    for _ in range(7):
+        for net, optimizer in zip(nets, optimizers, strict=True):
+            optimizer.zero_grad()
+            net.output = net(own([1.0], [3.0]))
+            loss = net.output.sum()
+            loss.backward()
+            optimizer.step()
+            for output in (loss, net.output):
+                output.untyped_storage().resize_(0)
+                torch._C._set_storage_data_ptr_access_error_msg(
+                    output.untyped_storage()._cdata, "overwritten"
+                )
+            net.weight.grad.untyped_storage().resize_(0)
+    assert [net.weight.item() for net in nets] == pytest.approx([start - 14 for start in starts])
 
 
 def skip(w):

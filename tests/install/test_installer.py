@@ -25,7 +25,7 @@ def test_a_file_with_another_hash_is_not_unpacked(tmp_path):
 
 def test_missing_tools_come_with_the_command(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(SetupError, match=r"needs c\+\+, make, .* apt-get install.* Without root"):
+    with pytest.raises(SetupError, match=r"needs c\+\+, which .* apt-get install.* Without root"):
         current_target()
 
 

@@ -1,11 +1,12 @@
 """`hvdrl run` starts a script as `python` would."""
 
 import json
+import os
 import sys
 
 import pytest
 
-from tests.support.processes import HVDRL, horovodrun, hvdrl_run, write_script
+from tests.support.processes import HVDRL, Launch, horovodrun, hvdrl_run, write_script
 
 ARGUMENTS = ["--log", "a b", "--host", ":", "", "it's", '"$HOME"; `x`', "-np", "3", "--help", "é報"]
 REPORT = """
@@ -117,3 +118,31 @@ def test_flags_as_users_type_them(launch, folder):
         ("--keep-last=1.5", "whole"),
     ]:
         assert cause in launch(*hvdrl_run(1), bad, "train.py").err
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make namespaces")
+def test_two_launches_whose_mpiruns_have_one_process_id(folder):
+    """As in two containers with one host name and one temporary folder."""
+    source = """
+    import os, pathlib, sys, time, hvdrl
+    segments = {line.split()[5] for line in open("/proc/self/maps") if "_segment." in line}
+    hvdrl.barrier()
+    pathlib.Path(hvdrl.local(f"ready{sys.argv[1]}")).touch()
+    while not os.path.exists(hvdrl.local(f"ready{1 - int(sys.argv[1])}")):
+        time.sleep(0.05)
+    print(hvdrl.sum(1), os.environ["OMPI_MCA_orte_jobfam_session_dir"], *segments)
+    """
+    apart = ["unshare", "--pid", "--fork", "--mount-proc", "env", "-uOMPI_MCA_orte_tmpdir_base"]
+    command = [
+        *apart,
+        "-uPRTE_MCA_prte_tmpdir_base",
+        *hvdrl_run(2),
+        "--no-tracking",
+        write_script(folder, source),
+    ]
+    ends = [launch.wait() for launch in [Launch([*command, number], folder) for number in range(2)]]
+    assert [(ended.code, ended.out[:2]) for ended in ends] == [(0, "2 ")] * 2, ends
+    first, second = (set(ended.out.split()[1:]) for ended in ends)
+    assert (len(first), first & second) == (3, set())
+    assert not any(os.path.exists(os.path.dirname(path)) for path in first | second)

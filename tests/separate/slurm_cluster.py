@@ -1,7 +1,11 @@
-"""A real Slurm with two nodes, each in network, host-name and mount namespaces of its own."""
+"""A real Slurm with two nodes, each in network, host-name and mount namespaces of its own.
+
+It is the system's, unless SLURM_ROOT names the root of another Debian, whose /usr the nodes then see above their own.
+Its GPUs are entries in a table, which is all that Slurm knows of real ones.
+"""
 
 import os
-import shutil
+import shlex
 import subprocess
 import time
 from pathlib import Path
@@ -9,6 +13,7 @@ from pathlib import Path
 from tests.support.processes import BIN, Launch
 
 NODES = {"node0": "10.97.0.1", "node1": "10.97.0.2"}
+OTHER_ROOT = os.environ.get("SLURM_ROOT")
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=node0
@@ -30,9 +35,15 @@ AuthInfo=cred_expire=5
 KillWait=40
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=node[0-1] CPUs=4
+GresTypes=gpu
+NodeName=node0 CPUs=4 Gres=gpu:small:2
+NodeName=node1 CPUs=4 Gres=gpu:big:4
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
 PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+GPUS = """
+NodeName=node0 Name=gpu Type=small File={home}/gpu[0-1]
+NodeName=node1 Name=gpu Type=big File={home}/gpu[0-3]
 """
 
 
@@ -40,12 +51,15 @@ class Cluster:
     """Every process of a job gets Slurm's signals, since it tracks them by their parents. There is no sshd."""
 
     def __init__(self, home, stack):
-        programs = {
-            name: shutil.which(name, path="/usr/sbin:/usr/bin") for name in ("munged", "slurmctld", "slurmd")
-        }
-        assert all(programs.values()), "Run: sudo apt-get install -y slurmctld slurmd munge"
+        programs = {name: f"/usr/sbin/{name}" for name in ("munged", "slurmctld", "slurmd")}
+        found = [os.path.exists(f"{OTHER_ROOT or ''}{path}") for path in programs.values()]
+        assert all(found), "Run: sudo apt-get install -y slurmctld slurmd munge"
         self._home, self._stack = home, stack
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home))
+        (home / "gres.conf").write_text(GPUS.format(home=home))
+        (home / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if OTHER_ROOT else "")
+        for number in range(4):
+            (home / f"gpu{number}").symlink_to("/dev/null")
         (home / "hosts").write_text(
             "127.0.0.1 localhost\n" + "".join(f"{a} {name}\n" for name, a in NODES.items())
         )
@@ -114,6 +128,10 @@ class Cluster:
             "mount -t tmpfs tmpfs /run",
             "mkdir /run/munge",
         ]
+        if OTHER_ROOT:
+            root = shlex.quote(OTHER_ROOT)
+            lines.append(f"mount -t overlay overlay -o lowerdir={root}/usr:/usr /usr")
+            lines.append(f"plugins=$(echo /usr/lib/*/slurm-wlm) && mount --bind {root}$plugins $plugins")
         script = " && ".join([*lines, "echo", "exec sleep 3000"])
         holder = self._background(
             ["unshare", "--net", "--uts", "--mount", "sh", "-c", script, "sh", self._home / "hosts"]

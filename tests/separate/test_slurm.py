@@ -88,6 +88,44 @@ def test_one_job_on_the_allocation(cluster, folder, flags, line, expected):
     assert (state, hosts(output), "Warning" in output) == ("COMPLETED", [expected.split()], False), output
 
 
+# There are no real GPUs, so each rank notes those that Slurm has shown it, and hides them before hvdrl starts.
+NOTE_GPUS = """
+import os
+if "SLURM_STEP_ID" in os.environ and "CUDA_VISIBLE_DEVICES" in os.environ:
+    os.environ["SHOWN"] = os.environ.pop("CUDA_VISIBLE_DEVICES")
+"""
+SHOW_GPUS = """
+import os, socket, hvdrl
+ranks = hvdrl.gather((socket.gethostname(), os.environ["SHOWN"].split(",")))
+print("ranks", *(f"{host}:{len({gpu for h, shown in ranks if h == host for gpu in shown})}" for host, _ in ranks))
+"""
+
+
+@pytest.mark.parametrize(
+    ("asking", "flags", "expected"),
+    [
+        ("sbatch --gpus=6", "", "node0:2 node0:2 node1:4 node1:4 node1:4 node1:4"),
+        ("sbatch --gpus=6", "-np 2", "node0:2 node0:2"),
+        ("salloc --gpus=big:3", "", "node1:3 node1:3 node1:3"),
+        ("salloc -N2 --gpus-per-node=1", "", "node0:1 node1:1"),
+        ("sbatch -N2 --gres=gpu:2", "-H node1:2", "node1:2 node1:2"),
+        ("sbatch -N1 -n2 -wnode1 --gpus-per-task=1", "", "node1:2 node1:2"),
+    ],
+)
+def test_a_rank_for_each_gpu_of_each_node(cluster, folder, asking, flags, expected):
+    write_script(folder, NOTE_GPUS, "site/sitecustomize.py")
+    line = f"hvdrl run {flags} {write_script(folder, SHOW_GPUS)}"
+    command, _, wanted = asking.partition(" ")
+    if command == "sbatch":
+        _, output = batch(cluster, folder, wanted, line, PYTHONPATH=str(folder / "site"))
+    else:
+        ended = cluster.launch(
+            folder, *f"{asking} {line}".split(), PYTHONPATH=str(folder / "site"), **QUIET
+        ).wait()
+        output = ended.out + ended.err
+    assert hosts(output) == [expected.split()], output
+
+
 @pytest.mark.parametrize("command", ["python", "hvdrl run"])
 def test_tasks_that_cannot_meet_are_refused(cluster, folder, command):
     state, output = batch(cluster, folder, "-n4", f"srun -n4 {command} train.py")

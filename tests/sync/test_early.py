@@ -287,3 +287,24 @@ def test_small_models_keep_their_single_sum():
     with early_sums() as fates:
         assert not any(train())
     assert fates == []
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.ranks(via=["mpi"], job=False)
+def test_under_torch_compile(whole):
+    def update(net, optimizer, x):
+        optimizer.zero_grad()
+        net(x).square().mean().backward()
+        clip_grad_norm_(net.parameters(), 0.01)
+        net[0].weight.grad.data.mul_(1 + hvdrl.rank())
+
+    compiled = torch.compile(update, backend="aot_eager")
+
+    def run(net, optimizer, step):
+        if not whole and step == 0:
+            net.compile(backend="aot_eager")
+            optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+        (compiled if whole else update)(net, optimizer, samples(step, 3))
+
+    assert compare(run) == [True] * (STEPS - 5)

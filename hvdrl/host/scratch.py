@@ -1,0 +1,33 @@
+"""A folder of one launch's own, for Open MPI's temporary files and shared memory.
+
+Open MPI names those by the host and by mpirun's process id. Two containers can have both in common.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hvdrl.base import environment
+
+_FOLDER = "_HVDRL_SCRATCH"
+_IN_MEMORY = "/dev/shm"
+
+
+@contextmanager
+def provided() -> Iterator[None]:
+    """Around the launcher. The ranks on other hosts keep Open MPI's defaults."""
+    parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="hvdrl-mpi-", dir=parent, ignore_cleanup_errors=True) as folder:
+        own = dict.fromkeys(["OMPI_MCA_orte_local_tmpdir_base", "PRTE_MCA_prte_local_tmpdir_base"], folder)
+        # Open MPI refuses this setting beside a general one.
+        chosen = {"OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"} & os.environ.keys()
+        with environment.variables({_FOLDER: folder}), environment.defaults({} if chosen else own):
+            yield
+
+
+def rank_variables() -> dict[str, str]:
+    """For a rank that is about to start MPI."""
+    folder = os.environ.get(_FOLDER, "")
+    names = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"]
+    return dict.fromkeys(names, folder) if os.path.isdir(folder) else {}
