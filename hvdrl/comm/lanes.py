@@ -103,7 +103,11 @@ class BackgroundMpi:
 
     def _move(self) -> None:
         while self._queued and len(self._running) < _WINDOW:
-            self._running.append(self._comm.Iallreduce(self._mpi.IN_PLACE, self._queued.popleft().numpy()))
+            # By its address: an array would count as a view of the gradients that the script holds.
+            wire, mpi = self._queued.popleft(), self._mpi
+            kind = mpi.Datatype.fromcode(torch.empty(0, dtype=wire.dtype, device="cpu").numpy().dtype.char)
+            memory = mpi.buffer.fromaddress(wire.data_ptr(), wire.nbytes)
+            self._running.append(self._comm.Iallreduce(mpi.IN_PLACE, [memory, kind]))
         if self._running and self._running[0].Test():
             self._running.popleft()
             self._done += 1

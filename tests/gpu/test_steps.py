@@ -268,9 +268,8 @@ def test_outputs_whose_memory_the_compiler_takes_back(device):
             optimizer.step()
             for output in (loss, net.output):
                 output.untyped_storage().resize_(0)
-                torch._C._set_storage_data_ptr_access_error_msg(
-                    output.untyped_storage()._cdata, "overwritten"
-                )
+                if output.is_cuda:  # torch's CPU build lacks this.
+                    torch._C._set_storage_data_ptr_access_error_msg(output.untyped_storage()._cdata, "freed")
             net.weight.grad.untyped_storage().resize_(0)
     assert [net.weight.item() for net in nets] == pytest.approx([start - 14 for start in starts])
 

@@ -15,7 +15,7 @@ from hvdrl.sync.early import EarlySum
 from tests.support.models import assert_same_everywhere, mlp, of_rank, samples
 from tests.support.watching import early_sums, small_buckets
 
-pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"], job=False)
+pytestmark = pytest.mark.ranks(via=["mpi", "horovod", "gloo"], usual=["mpi2"], job=False)
 STEPS = 14
 
 
@@ -146,7 +146,7 @@ SURPRISES = {
 
 @pytest.mark.parametrize("surprise", SURPRISES)
 @pytest.mark.parametrize("base", [plain, lasting])
-@pytest.mark.ranks(via=["mpi", "horovod"], job=False)
+@pytest.mark.ranks(via=["mpi", "horovod"], usual=["mpi2"], job=False)
 def test_a_surprise_on_one_rank_costs_one_sum(base, surprise):
     def update(net, optimizer, step):
         base(net, optimizer, step)
