@@ -7,7 +7,7 @@ ADAPTERS = ["hvdrl.adapters", *(f"hvdrl.adapters.{name}" for name in find_packag
 
 setup(
     name="hvdrl",
-    version="0.1.0",
+    version="0.2.0",
     description="Run existing PyTorch reinforcement-learning code on many GPUs or cores",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -26,6 +26,7 @@ setup(
         "packaging",
         "psutil",
         "scipy>=1.11",
+        "tabulate>=0.9",
         "threadpoolctl",
         "torch>=2.6",
     ],
@@ -54,6 +55,7 @@ setup(
             "ruff",
             "safetensors",
             "tensorboard",
+            "types-tabulate",
             "tyro",
             "wandb",
         ],

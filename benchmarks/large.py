@@ -24,6 +24,8 @@ _BEHIND_A_LINK = [
     f'ip link set lo up && {_SHAPING} && exec "$@"',
     "link",
 ]
+# What hvdrl's CPU ranks tell glibc. A user of DDP could set these too.
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 # Without these, ranks on one host would use shared memory. Open MPI 5 calls that `sm`.
 _OVER_TCP = {
     "OMPI_MCA_btl_vader_exclusivity": "0",
@@ -70,10 +72,11 @@ def _entries(name: str, slow: bool, ranks: int) -> dict[str, Entry]:
         env = {**visible_gpus(), **env, **(_OVER_TCP if slow else {})}
         return Entry([[*_BEHIND_A_LINK, *line] if slow else line], ranks, env)
 
+    tuned = threads(ranks) | _KEEPING_MEMORY
     return {
         OURS: entry("horovodrun", {"HVDRL_SHARE_GPUS": "1"}, "hvdrl"),
-        **{f"DDP, {size} MB": entry("torchrun", threads(ranks), "ddp", size) for size in _BUCKETS},
-        APART: entry("torchrun", threads(ranks), "plain"),
+        **{f"DDP, {size} MB": entry("torchrun", tuned, "ddp", size) for size in _BUCKETS},
+        APART: entry("torchrun", tuned, "plain"),
     }
 
 

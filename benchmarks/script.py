@@ -15,9 +15,8 @@ from hvdrl.base.patches import Patches
 from hvdrl.benchmarks import tables
 from hvdrl.benchmarks.launches import commands, launched, visible_gpus
 from hvdrl.benchmarks.scaling import rank_counts
-from hvdrl.files.intent import Intent
 from hvdrl.files.overlay import Overlay
-from hvdrl.files.scope import Scope, untouched
+from hvdrl.files.scope import ASIDE, Scope, untouched
 from hvdrl.host.placement import placement
 from hvdrl.intercept import install, script_mlflow
 from hvdrl.job import open_jobs
@@ -113,9 +112,9 @@ class _Stretch:
 
 
 class _Scratch(Overlay):
-    def _intent(self, path: str) -> Intent:
+    def _is_own(self, path: str) -> bool:
         """Not even what the script writes on one rank alone reaches the disk."""
-        return Intent()
+        return False
 
 
 def _without_records(original: Callable[..., None], job: Job, values: Mapping[str, Any]) -> None:
@@ -126,9 +125,11 @@ def _work(script: scripts.Script, seconds: float) -> None:
     """All ranks write to layers that are thrown away, so that a short run replaces no result of a real one."""
     rank, stretch, patches = placement().rank, _Stretch(seconds, Path.cwd()), Patches()
     folder = os.path.abspath(f"rank{rank}")
-    os.makedirs(f"{folder}/layer")
+    os.makedirs(folder)
     os.chdir(script.folder)
-    install.one_set_of_files(patches, _Scratch(folder, Scope(), None, (), f"{folder}/layer", time.time()))
+    install.one_set_of_files(
+        patches, _Scratch(folder, Scope(), None, f"{folder}/{ASIDE}", folder, time.time())
+    )
     if rank == 0:
         script_mlflow.shadow_stores(patches)
     patches.wrap(Job, "configure", _without_records)

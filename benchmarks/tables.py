@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
+from tabulate import tabulate
 
 
 def show(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [list(map(str, row)) for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    lines = (" | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
-    print(f"\n{title}\n", *(f"| {line} |" for line in lines), sep="\n", flush=True)
+    print(f"\n{title}\n", tabulate(rows, header, "github", disable_numparse=True), sep="\n", flush=True)
 
 
 def spread(values: Sequence[float] | np.ndarray, digits: int = 2) -> str:

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from hvdrl.host.devices import device
     from hvdrl.launcher.function import launch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "adapter": "Adapter",

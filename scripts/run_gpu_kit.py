@@ -179,7 +179,7 @@ def main() -> int:
         parser.error(f"{KIT} is missing. Run make gpu-kit where there is a network, and copy the folder here")
     if sys.version_info[:2] != (3, 12):
         parser.error(
-            "the kit's wheels are for Python 3.12. Run this with one that has torch, or name it: make test-gpu PYTHON=..."
+            "the kit's wheels are for Python 3.12. Use one that has torch, or name it: make test-gpu PYTHON=..."
         )
     runner, verdicts = Runner(given.results, given.rehearsal), {}
     runner.write(f"# {'Rehearsal' if given.rehearsal else 'GPU run'} of {time.strftime('%Y-%m-%d %H:%M')}\n")

@@ -11,6 +11,7 @@ from hvdrl.options import FIELDS
 from tests.resume.support import saved_steps
 from tests.support import tracking
 from tests.support.processes import ROOT, horovodrun, hvdrl_run, write_script
+from tests.test_surface import PARTS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -64,12 +65,14 @@ def test_the_reference_is_complete():
 
 def test_the_kits_manual_is_complete():
     page = (ROOT / "docs/adapters.md").read_text()
-    members = [name for kind in (adapter.Session, adapter.Adapter) for name in vars(kind) if name[0] != "_"]
+    members = [
+        name for kind in (adapter.Session, adapter.Adapter, *PARTS) for name in vars(kind) if name[0] != "_"
+    ]
     assert [name for name in (*adapter.__all__, *members) if not re.search(rf"`(\w+\.)?{name}\b", page)] == []
 
 
 # A checkpoint's key, two suffixes, and names of our own classes.
-NOT_THE_LIBRARYS = {"_name", "_min", "_max", "_Dataset", "_Stride", "_passed", "_replace"}
+NOT_THE_LIBRARYS = {"_name", "_min", "_max", "_Dataset", "_Stride", "_Locals", "_passed", "_replace"}
 
 
 def private_names(source):

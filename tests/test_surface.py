@@ -1,22 +1,29 @@
-"""What has been released stays. Lines may be added to `fixtures/surface.txt`, and none changed or removed."""
+"""The names that the manual shows stay. A line leaves `fixtures/surface.txt` only with an upgrade step."""
 
 import inspect
+import re
 import sys
 
 import pytest
 
 import hvdrl
 from hvdrl import adapter
+from hvdrl.adapter import parts
 from hvdrl.cli import commands
 from hvdrl.options import PREFIX, Options
 from tests.support.processes import ROOT
+
+MANUAL = "".join((ROOT / "docs" / name).read_text() for name in ("api.md", "adapters.md"))
+PARTS = (parts.Model, parts.Data, parts.Work, parts.Record, parts.Disk)
 
 
 def describe(name, thing):
     if inspect.isclass(thing):
         yield f"class {name}({', '.join(base.__name__ for base in thing.__bases__)})"
-        for member in (member for member in vars(thing) if not member.startswith("_")):
-            yield from describe(f"{name}.{member}", getattr(thing, member))
+        for kind in (thing, *PARTS * (thing is adapter.Session)):
+            for member in vars(kind):
+                if not member.startswith("_") and re.search(rf"[`.]{member}[`(]", MANUAL):
+                    yield from describe(f"{name}.{member}", getattr(kind, member))
     elif callable(thing):
         yield f"{name}()"
         for place, found in enumerate(inspect.signature(thing).parameters.values()):

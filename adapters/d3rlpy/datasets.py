@@ -99,7 +99,7 @@ def _parts(dataset: Any) -> list[Any]:
 def _is_same_everywhere(session: Session, dataset: Any) -> bool:
     each = list(map(fingerprint, contents(dataset)))
     if not (same := session.group.agree("compare datasets", (len(each), hash(tuple(each))))):
-        session.compare_data("the dataset's episodes", each, dataset)
+        session.data.compare_data("the dataset's episodes", each, dataset)
     return same
 
 
@@ -125,7 +125,7 @@ def _common_info(session: Session, info: Any) -> Any:
 def _own_part(session: Session, dataset: Any, shared: bool) -> Any:
     group = session.group
     if not _is_plain(dataset):
-        session.note(
+        session.record.note(
             "shards",
             f"none: hvdrl cannot divide this {type(dataset).__name__}, so each rank samples all of its own",
         )
@@ -133,7 +133,7 @@ def _own_part(session: Session, dataset: Any, shared: bool) -> Any:
     spans = Shard.spans_of(dataset.buffer)
     if shared and session.options.shard:
         otherwise = "pass shard=False to let every rank sample all of them"
-        chosen = session.partition([span.transitions for span in spans], "episodes", otherwise)[
+        chosen = session.data.partition([span.transitions for span in spans], "episodes", otherwise)[
             group.position
         ]
         how = "shards of one dataset"
@@ -146,7 +146,7 @@ def _own_part(session: Session, dataset: Any, shared: bool) -> Any:
     own._buffer = Shard(dataset.buffer, spans, chosen)
     sizes = list(group.gather("compare shards", (len(chosen), own.transition_count)).values())
     episodes, transitions = (_listing(column) for column in zip(*sizes, strict=True))
-    session.note("shards", f"{episodes} episodes, {transitions} transitions ({how})")
+    session.record.note("shards", f"{episodes} episodes, {transitions} transitions ({how})")
     return own
 
 

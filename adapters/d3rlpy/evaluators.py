@@ -52,7 +52,9 @@ def _play(original: Callable[..., float], algo: Any, env: Any, n_trials: int = 1
     session = Session.current()
     if not session.distributed:
         return original(algo, env, n_trials, **kwargs)
-    return fmean(session.play(env, n_trials, lambda n: [original(algo, env, 1, **kwargs) for _ in range(n)]))
+    return fmean(
+        session.data.play(env, n_trials, lambda n: [original(algo, env, 1, **kwargs) for _ in range(n)])
+    )
 
 
 def _over_episodes(evaluator: Any, whole: Any, algo: Any, shard: Any) -> float:

@@ -46,7 +46,7 @@ def _fitter(
     withdraw = session.on_close(save)
     # A script may leave its own loop over `fitter` at any epoch, so there the end is found as for a plain loop.
     with (
-        session.training_call() if in_fit else nullcontext(),
+        session.model.training_call() if in_fit else nullcontext(),
         pacing.paced(algo, call.arguments) as pace,
         resuming.offline(algo, call.arguments, pace.axis) as resumption,
     ):
@@ -58,7 +58,7 @@ def _fitter(
                 yield from resumption.results[result[0] - 1 : result[0]] if in_fit else ()
                 continue
             if patches.active:
-                session.check()
+                session.model.check()
             resumption.results.append((result[0], {name: float(value) for name, value in result[1].items()}))
             with pace.sooner.undone():
                 yield result
@@ -71,7 +71,7 @@ def _fitter(
         withdraw()
         save()
         if not in_fit:
-            session.end_training()
+            session.model.end_training()
 
 
 def _bind(
@@ -89,8 +89,8 @@ def _bind(
             f"n_steps={given['n_steps']} is below n_steps_per_epoch={given['n_steps_per_epoch']}, so d3rlpy "
             "trains nothing. Lower n_steps_per_epoch."
         )
-    batch_size = session.batch_size(algo.batch_size)
-    session.log_dataset(given["dataset"], datasets.contents)
+    batch_size = session.work.batch_size(algo.batch_size)
+    session.record.log_dataset(given["dataset"], datasets.contents)
     if session.distributed:
         whole = given["dataset"]
         given["dataset"] = datasets.prepare(session, algo, whole, batch_size, _edits(given, in_fit))
@@ -117,13 +117,13 @@ def _require_job(patches: Patches) -> None:
 
 
 def _count_samples(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
-    Session.current().count_samples(len(batch))
+    Session.current().record.count_samples(len(batch))
     return pacing.update(original, algo, batch)
 
 
 def _fit_transformer(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: Any, **k: Any) -> None:
     call = _bind(logs, original, True, algo, *a, **k)
-    with Session.current().training_call(), pacing.paced(algo, call.arguments) as pace:
+    with Session.current().model.training_call(), pacing.paced(algo, call.arguments) as pace:
         logs.count_on(algo, pace.axis)
         check_after_each_epoch(call.arguments)
         with resuming.offline(algo, call.arguments, pace.axis):
@@ -141,7 +141,7 @@ def check_after_each_epoch(given: dict[str, Any], on_step: Callable[[int], objec
         if own:
             own(algo, epoch, step)
         if step % given["n_steps_per_epoch"] == 0:
-            Session.current().check()
+            Session.current().model.check()
 
     given["callback"] = callback
 

@@ -47,5 +47,5 @@ def _pin(algo: Algo) -> None:
 def _create_impl(original: Callable[..., None], algo: Algo, /, *args: Any, **kwargs: Any) -> None:
     """A script may build the networks, then split its dataset at random, and only then train."""
     _pin(algo)
-    with Session.current().building():
+    with Session.current().model.building():
         original(algo, *args, **kwargs)

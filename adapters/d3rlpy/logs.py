@@ -49,7 +49,7 @@ class Logs:
 
     def record_as(self, algo: Any) -> None:
         """The run's records are this algorithm's from now on."""
-        Session.current().record_as(algo, self._step, type(algo).save, ".d3")
+        Session.current().record.record_as(algo, self._step, type(algo).save, ".d3")
 
     def begin_loop(self, algo: Any, given: dict[str, Any]) -> None:
         self.record_as(algo)
@@ -62,7 +62,7 @@ class Logs:
         settings = {name: given[name] for name in _LOOP_SETTINGS if name in given}
         if env := given.get("env") or given.get("eval_env"):
             settings["env"] = getattr(getattr(env, "spec", None), "id", type(env).__name__)
-        Session.current().log_params({"d3rlpy": settings})
+        Session.current().record.log_params({"d3rlpy": settings})
 
     def count_on(self, algo: Any, axis: Axis) -> None:
         """The loop that has begun is logged in the script's steps."""
@@ -74,7 +74,7 @@ class Logs:
     def save_model(self, algo: Any) -> None:
         if algo.impl is not None:
             self.record_as(algo)
-            Session.current().log_file("model.d3", algo.save)
+            Session.current().record.log_file("model.d3", algo.save)
 
     def _step(self, algo: Any) -> int:
         if (series := self._series.get(algo)) is None:
@@ -111,8 +111,8 @@ class Logs:
         session = Session.current()
         self._of_logger[logger] = self._series.setdefault(algo, _Series(weakref.ref(algo)))
         if folder := getattr(logger.adapter, "logdir", None):
-            session.note("logs", folder)
-        session.attach({type(algo).__name__: algo.impl.modules})
+            session.record.note("logs", folder)
+        session.model.attach({type(algo).__name__: algo.impl.modules}, vars(algo.config))
 
     def _add_params(
         self, original: Callable[..., None], logger: D3RLPyLogger, params: dict[str, Any]
@@ -120,7 +120,7 @@ class Logs:
         original(logger, params)
         config = params.get("config", {})
         own = {name: value for name, value in params.items() if name != "config"}
-        Session.current().log_params(
+        Session.current().record.log_params(
             {"d3rlpy": {**own, "type": config.get("type"), **config.get("params", {})}}
         )
 
@@ -138,7 +138,7 @@ class Logs:
         if series:
             series.last_step = series.first_step + step
             self.record_as(series.algo())
-            session.log_metrics(metrics, series.last_step)
+            session.record.log_metrics(metrics, series.last_step)
         return metrics
 
 

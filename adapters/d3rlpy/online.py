@@ -33,18 +33,18 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     buffer = given["buffer"]
     if buffer is None:
         buffer = create_fifo_replay_buffer(_DEFAULT_CAPACITY, env=given["env"])
-    given["buffer"] = _RankBuffer(buffer, algo.batch_size, session.batch_size(algo.batch_size))
+    given["buffer"] = _RankBuffer(buffer, algo.batch_size, session.work.batch_size(algo.batch_size))
     # Whole epochs stay whole, so that the last one is still evaluated and saved.
     epochs, rest = divmod(given["n_steps"], given["n_steps_per_epoch"])
-    given["n_steps_per_epoch"] = session.env_steps(given["n_steps_per_epoch"])
-    given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.env_steps(rest)
-    with session.training_call(), pacing.paced(algo, given) as pace:
+    given["n_steps_per_epoch"] = session.work.env_steps(given["n_steps_per_epoch"])
+    given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.work.env_steps(rest)
+    with session.model.training_call(), pacing.paced(algo, given) as pace:
         pace.scale_buffer(buffer)
         logs.count_on(algo, pace.axis)
         check_after_each_epoch(given, partial(logs.reach_env_step, algo))
         with resuming.online(algo, given, buffer, pace.axis):
             original(*call.args, **call.kwargs)
-        session.check()
+        session.model.check()
     logs.save_model(algo)
 
 
@@ -78,7 +78,7 @@ class _RankBuffer:
         self._buffer.append(observation, action, reward)
         self._count_episode()
         self._rewards.append(reward)
-        Session.current().count_env_steps(1)
+        Session.current().record.count_env_steps(1)
 
     def clip_episode(self, terminated: bool) -> None:
         self._buffer.clip_episode(terminated)
@@ -88,5 +88,5 @@ class _RankBuffer:
     def _count_episode(self) -> None:
         """One call late, because the loop's very last clip cuts an episode short."""
         if self._ended:
-            Session.current().count_episode(sum(self._ended), len(self._ended))
+            Session.current().record.count_episode(sum(self._ended), len(self._ended))
             self._ended = []

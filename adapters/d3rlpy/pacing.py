@@ -32,7 +32,7 @@ class Pacing:
         """It stays at the smaller size, which is the rank's share of the script's."""
         fifo = getattr(buffer, "buffer", None)
         if isinstance(fifo, FIFOBuffer):
-            limit = self.sooner.capacity("replay capacity", fifo, fifo._limit, fifo.transition_count)
+            limit = self.sooner.shrink("replay capacity", fifo, fifo._limit, [fifo.transition_count])
             if limit != fifo._limit:
                 fifo._limit, fifo._transitions = limit, deque(fifo._transitions, limit)
 
@@ -79,7 +79,7 @@ class Pacing:
 @contextmanager
 def paced(algo: Algo, given: dict[str, Any]) -> Iterator[Pacing]:
     """Around a training loop. It changes the loop's arguments."""
-    with Session.current().sooner() as sooner:
+    with Session.current().work.sooner() as sooner:
         pacing = Pacing(sooner, algo, given)
         if sooner.factor > 1:
             _running[algo] = pacing

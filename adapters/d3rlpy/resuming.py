@@ -80,7 +80,7 @@ class Resumption:
 
 @contextmanager
 def _resumption(algo: Algo, given: dict[str, Any], axis: Axis) -> Iterator[Resumption]:
-    with Session.current().loop() as loop:
+    with Session.current().disk.loop() as loop:
         resumption = Resumption(loop, algo, axis)
         loop.callbacks = [
             inspect.unwrap(given[name]) for name in ("callback", "epoch_callback") if given.get(name)
@@ -126,11 +126,9 @@ def online(algo: Algo, given: dict[str, Any], buffer: Any, axis: Axis) -> Iterat
 
     with _resumption(algo, given, axis) as resumption:
         resumption.buffer = buffer
-        if resumption.loop.step and not Session.current().options.checkpoint_buffers:
-            # The buffer fills again for as long as it did at first.
-            given["update_start_step"] = resumption.done + max(
-                given["update_start_step"], given["random_steps"]
-            )
+        start = given["update_start_step"]
+        refilled = resumption.loop.refilled_at(resumption.done, max(start, given["random_steps"]))
+        given["update_start_step"] = max(start, refilled)
         module, patches = d3rlpy.algos.qlearning.base, resumption.patches
         if resumption.loop.saves:
             patches.wrap(module, "trange", steps)

@@ -38,8 +38,8 @@ def _compile_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     cfg.exp_name = group.broadcast("choose the experiment's folder", cfg.exp_name, everyone=True)
     if session.distributed:
         cfg.policy.multi_gpu = False
-    session.note("models", f"{cfg.exp_name}/ckpt")
-    session.log_params(
+    session.record.note("models", f"{cfg.exp_name}/ckpt")
+    session.record.log_params(
         {"ding": {"exp_name": cfg.exp_name, "seed": cfg.seed, "env": cfg.env, "policy": cfg.policy}}
     )
     return cfg

@@ -26,9 +26,9 @@ class Learners:
 
     def _train(self, original: Callable[..., Any], learner: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
-        session.claim_checkpoint_options()
-        session.cannot_scale("LightZero or DI-engine")
-        session.record_as(learner, attrgetter("train_iter"), _save_policy, ".pth.tar")
+        session.disk.claim_checkpoint_options()
+        session.work.cannot_scale("LightZero or DI-engine")
+        session.record.record_as(learner, attrgetter("train_iter"), _save_policy, ".pth.tar")
         every = session.options.checkpoint_every
         if every and learner not in self._schedules:
             self._schedules[learner] = Schedule(every, learner.train_iter)
@@ -61,7 +61,7 @@ def _save(original: Callable[..., None], hook: Any, learner: Any) -> None:
 
 def _keep_model_at_the_end(original: Callable[..., None], learner: Any, name: str) -> None:
     if name == "after_run":
-        Session.current().check()
+        Session.current().model.check()
     original(learner, name)
     if name == "after_run":
-        Session.current().log_file("model.pth.tar", partial(_save_policy, learner))
+        Session.current().record.log_file("model.pth.tar", partial(_save_policy, learner))

@@ -35,17 +35,17 @@ def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwarg
         collector._episode_info = _Episodes(collector._episode_info)
     data = original(collector, *args, **kwargs)
     own = collector._total_envstep_count - before
-    session.count_env_steps(own)
+    session.record.count_env_steps(own)
     counts = session.group.gather("count the steps", own).values()
-    share = session.env_steps(len(counts))  # 1 under timesteps="split".
+    share = session.work.env_steps(len(counts))  # 1 under timesteps="split".
     collector._total_envstep_count = before + math.ceil(sum(counts) / share)
-    session.pool()
+    session.model.pool()
     return data
 
 
 def evaluate_on_main(original: Callable[..., Any], evaluator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Rank 0 evaluates, and all ranks get its verdict on whether to stop."""
-    Session.current().check()  # It may save the best checkpoint.
+    Session.current().model.check()  # It may save the best checkpoint.
     return hvdrl.main_only(original)(evaluator, *args, **kwargs)
 
 
@@ -55,17 +55,17 @@ class _Episodes(list[dict[str, Any]]):
     def append(self, episode: dict[str, Any]) -> None:
         super().append(episode)
         if Session.is_open():
-            Session.current().count_episode(episode["reward"], episode["step"])
+            Session.current().record.count_episode(episode["reward"], episode["step"])
 
 
 def _sample(original: Callable[..., Any], buffer: Any, size: int, *args: Any, **kwargs: Any) -> Any:
     """A buffer that is not ready gives None, which ends the round of updates."""
     session = Session.current()
-    session.whole_batch(size, "DI-engine")
+    session.work.whole_batch(size, "DI-engine")
     batch = original(buffer, size, *args, **kwargs)
     if session.group.any("fill the buffers", batch is None):
         return None
-    session.count_samples(size)
+    session.record.count_samples(size)
     return batch
 
 

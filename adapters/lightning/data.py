@@ -1,19 +1,23 @@
-"""The ranks prepare a `Trainer`'s data alike, and all take as many batches."""
+"""The ranks prepare a `Trainer`'s data alike, all take as many batches, and their metrics are those of all data."""
 
-import inspect
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any
 
-from hvdrl.adapter import Patches, Session
+import torch
+
+from hvdrl.adapter import Patches, Session, user_frames
 
 
 def install(patches: Patches, pl: ModuleType) -> None:
     """Lightning has no hook for these: `prepare_data` is the script's, and it counts the batches in private."""
     patches.wrap(pl.trainer.connectors.data_connector._DataConnector, "prepare_data", _prepare_apart)
     patches.wrap(pl.loops.fit_loop, "_parse_num_batches", _fewest_batches)
-    patches.wrap(pl.Trainer, "predict", partial(_predict, pl))
+    patches.wrap(pl.Trainer, "predict", _predict)
+    patches.wrap(pl.loops._EvaluationLoop, "on_run_end", _join_metrics)
+    for kind in (pl.Trainer, pl.LightningModule):
+        patches.wrap(kind, "global_rank", _tell_rank)
+        patches.wrap(kind, "local_rank", _tell_rank)
 
 
 def _prepare_apart(original: Callable[..., None], connector: Any) -> None:
@@ -26,19 +30,19 @@ def _fewest_batches(original: Callable[..., float], *args: Any) -> float:
     """Ranks that hold their own parts of the data may have a few batches more or less."""
     counts = list(Session.current().group.gather("count the batches", original(*args)).values())
     if len(set(counts)) > 1:
-        Session.current().note(
+        Session.current().record.note(
             "shards", f"{min(counts)} to {max(counts)} batches, so each epoch has {min(counts)}"
         )
     return min(counts)
 
 
-def _predict(pl: ModuleType, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _predict(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A script for DDP joins the ranks' predictions itself, so each gets its share. Any other expects them all."""
-    writers = [found for found in trainer.callbacks if isinstance(found, pl.callbacks.BasePredictionWriter)]
-    for_ddp = getattr(trainer.strategy, "written_for_ddp", None)
-    if for_ddp is None or not (for_ddp or any(map(_knows_of_ranks, writers))):
+    if not getattr(trainer.strategy, "written_for_ddp", False) or trainer.strategy.divides_itself:
         return original(trainer, *args, **kwargs)
-    Session.current().note("shards", "each rank predicts its share, since the script is written for DDP")
+    Session.current().record.note(
+        "shards", "each rank predicts its share, since the script is written for DDP"
+    )
     trainer._accelerator_connector.use_distributed_sampler = True
     try:
         return original(trainer, *args, **kwargs)
@@ -46,7 +50,31 @@ def _predict(pl: ModuleType, original: Callable[..., Any], trainer: Any, /, *arg
         trainer._accelerator_connector.use_distributed_sampler = False
 
 
-def _knows_of_ranks(writer: Any) -> bool:
-    methods = (getattr(writer, name) for name in ("write_on_batch_end", "write_on_epoch_end"))
-    names = {name for method in methods for name in inspect.unwrap(method).__code__.co_names}
-    return bool(names & {"global_rank", "local_rank", "all_gather"})
+def _tell_rank(original: Callable[..., int], owner: Any) -> int:
+    if not str(next(user_frames()).f_globals.get("__name__")).startswith(("lightning", "pytorch_lightning")):
+        Session.current().disk.note_rank_known()
+    return original(owner)
+
+
+def _join_metrics(original: Callable[..., Any], loop: Any) -> Any:
+    """Where each rank has evaluated a share, what it has logged without `sync_dist` becomes the figure of all."""
+    if getattr(loop.trainer.strategy, "written_for_ddp", False):
+        logged = {
+            key: found
+            for key, found in loop._results.valid_items()
+            if found.is_tensor
+            and found.meta.on_epoch
+            and not (found.meta.sync.should or found.meta.sync.rank_zero_only)
+        }
+        own = {
+            key: (found.value.cpu(), int(getattr(found, "cumulated_batch_size", 0)))
+            for key, found in logged.items()
+        }
+        ranks = Session.current().group.gather("join the metrics", own).values()
+        for key, found in logged.items():
+            values, counts = zip(*(rank[key] for rank in ranks if key in rank), strict=True)
+            join = torch.sum if found.meta.is_mean_reduction else found.meta.reduce_fx
+            found.value, found._computed = join(torch.stack(values)).to(found.value.device), None
+            if found.meta.is_mean_reduction:
+                found.cumulated_batch_size.fill_(sum(counts))
+    return original(loop)

@@ -41,19 +41,19 @@ class Fitting:
 
     def _fit(self, original: Callable[..., None], trainer: Any, /, *a: Any, **k: Any) -> None:
         session, outer = Session.current(), self._loop
-        self._report_batch = session.defer_batch_report()
+        self._report_batch = session.work.defer_batch_report()
         call = inspect.signature(original).bind(trainer, *a, **k)
-        session.whole_steps("Lightning")
-        session.record_as(call.arguments["model"], _step, _save, ".ckpt")
+        session.work.whole_steps("Lightning")
+        session.record.record_as(call.arguments["model"], _step, _save, ".ckpt")
         with (
-            session.training_call(),
-            session.loop() as self._loop,
-            session.sooner() as self._sooner,
+            session.model.training_call(),
+            session.disk.loop() as self._loop,
+            session.work.sooner() as self._sooner,
             tempfile.TemporaryDirectory() as folder,
         ):
             self._asked_for_steps = False
             if self._sooner.factor > 1:
-                pacing.scale(self._sooner, trainer, call.arguments["model"])
+                pacing.scale(self._sooner, trainer)
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
                 path.write_bytes(saved)
@@ -83,17 +83,19 @@ class Fitting:
         loaders = trainer.fit_loop._combined_loader.flattened
         sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in loaders]
         if all(sizes):
-            own, times = [session.batch_size(size) for size in sizes], trainer.accumulate_grad_batches  # type: ignore[arg-type]
+            own, times = [session.work.batch_size(size) for size in sizes], trainer.accumulate_grad_batches  # type: ignore[arg-type]
             parts = f" ({' + '.join(map(str, own))}, accumulated {times} times)" * (len(own) * times > 1)
             self._report_batch(sum(own) * times, parts)
         for callback in trainer.checkpoint_callbacks:
-            session.note("models", str(getattr(callback, "dirpath", None)))
+            session.record.note("models", str(getattr(callback, "dirpath", None)))
         if self._sooner.factor > 1:
             pacing.require_scaled(self._sooner, trainer, self._asked_for_steps)
         with self._sooner.undone():
             settings = {name: getattr(trainer, name) for name in _SETTINGS}
         module = {"module": type(trainer.model).__name__, **trainer.model.hparams}
-        session.log_params({"lightning": {**module, "trainer": settings}})
+        session.record.log_params({"lightning": {**module, "trainer": settings}})
+        numbers = {name: value for name, value in module.items() if isinstance(value, float)}
+        session.model.attach({}, numbers | settings)
         self._loop.callbacks = [trainer.lightning_module, *trainer.callbacks]
         self._loop.writers[_FILE] = partial(_dump, trainer)
         self._loop.restore({"model": Shapes(trainer.lightning_module)})
@@ -108,7 +110,7 @@ class Fitting:
     def _after_epoch(self, original: Callable[..., None], fit_loop: Any) -> None:
         original(fit_loop)
         agree_on_stopping(fit_loop.trainer)
-        Session.current().check()
+        Session.current().model.check()
         self._loop.between_steps(fit_loop.trainer.global_step)
 
     def _finish(self, original: Callable[..., None], strategy: Any) -> None:
@@ -118,7 +120,7 @@ class Fitting:
         session = Session.current()
         if session.options.tracking:
             weights = _dump(trainer, weights_only=True)
-            session.log_file("model.ckpt", lambda path: Path(path).write_bytes(weights))
+            session.record.log_file("model.ckpt", lambda path: Path(path).write_bytes(weights))
 
 
 def agree_on_stopping(trainer: Any) -> None:

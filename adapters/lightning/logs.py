@@ -28,7 +28,7 @@ def _log_metrics(
         numbers = dict(metrics)
         if step is None:
             step = int(numbers.pop("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
-        Session.current().log_metrics(numbers, step)
+        Session.current().record.log_metrics(numbers, step)
 
 
 def _share_run(pl: ModuleType, original: Callable[..., None], strategy: Any) -> None:
@@ -36,4 +36,4 @@ def _share_run(pl: ModuleType, original: Callable[..., None], strategy: Any) -> 
     session = Session.current()
     for logger in strategy.lightning_module.trainer.loggers:
         if isinstance(logger, pl.loggers.MLFlowLogger) and session.options.tracking and session.rank == 0:
-            session.use_mlflow_run(logger._tracking_uri, logger.run_id)
+            session.record.use_mlflow_run(logger._tracking_uri, logger.run_id)

@@ -1,24 +1,12 @@
 """`sooner`: an epoch is divided among the ranks already, so what is left is the trainer's counts of steps."""
 
-import re
 from typing import Any
 
 from hvdrl.adapter import Sooner
 
-_IN_STEPS = re.compile(
-    r"(^|_)(tau|polyak|ema_decay|sync_rate|target_update\w*|warm_?(up|start)_(steps|size)|eps\w*_(frame|steps)|"
-    r"replay_size|buffer_size)$"
-)
 
-
-def scale(sooner: Sooner, trainer: Any, module: Any) -> None:
+def scale(sooner: Sooner, trainer: Any) -> None:
     """Before `fit`."""
-    own = [name for name in {**vars(module), **module.hparams} if _IN_STEPS.search(name)]
-    if own and not sooner.by_script:
-        sooner.refuse(
-            f"{type(module).__name__}'s own {', '.join(own)}",
-            "Pass each through hvdrl.scale_count() or hvdrl.scale_tau()",
-        )
     loop = trainer.fit_loop.epoch_loop
     counts = [(loop, "max_steps"), (loop, "min_steps"), (trainer, "log_every_n_steps")]
     counts += [(trainer, "val_check_interval"), (trainer, "limit_train_batches")]
@@ -32,6 +20,18 @@ def require_scaled(sooner: Sooner, trainer: Any, asked_for_steps: bool) -> None:
     """As the training starts, when the loaders and the schedulers exist."""
     if sooner.by_script:
         return
+    trained = {
+        id(p) for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]
+    }
+    parts = {name: list(part.parameters()) for name, part in trainer.lightning_module.named_modules() if name}
+    shapes = {name: [param.shape for param in params] for name, params in parts.items() if params}
+    sources = [shapes[name] for name in shapes if id(parts[name][0]) in trained]
+    for name in shapes:
+        if "." not in name and trained.isdisjoint(map(id, parts[name])) and shapes[name] in sources:
+            sooner.refuse(
+                f"the updates of the target network {name}, whose rate and interval hvdrl does not see",
+                "Pass them through hvdrl.scale_tau() or hvdrl.scale_count()",
+            )
     if not asked_for_steps and any(found.interval == "step" for found in trainer.lr_scheduler_configs):
         sooner.refuse(
             "a scheduler with interval='step', whose length hvdrl does not see",

@@ -30,8 +30,8 @@ class HvdrlStrategy:
     strategy_name = "hvdrl"
     is_distributed = True
     num_nodes = 1
-    written_for_ddp: bool | None = None
-    """None if the script has turned Lightning's sampler off."""
+    written_for_ddp = divides_itself = False
+    """Whether the script expects each rank to evaluate a share, and whether it has turned Lightning's sampler off."""
     model: Any
     lightning_module: Any
     parallel_devices: list[torch.device]
@@ -46,13 +46,19 @@ class HvdrlStrategy:
 
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
-        Session.current().share(type(self.model).__name__, self.model)
+        Session.current().model.share(type(self.model).__name__, self.model)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self.lightning_module.trainer
-        if isinstance(dataloader, DataLoader) and not trainer.predicting:
-            Session.current().divide_loader(dataloader, "training" if trainer.training else "evaluation")
+        if isinstance(dataloader, DataLoader) and not trainer.predicting and not self.repeats_work:
+            Session.current().data.divide_loader(dataloader, "training" if trainer.training else "evaluation")
         return dataloader
+
+    @property
+    def repeats_work(self) -> bool:
+        """Whether every rank is evaluating all of the data, as a script for one device expects."""
+        trainer = self.lightning_module and self.lightning_module._trainer
+        return bool(trainer and (trainer.evaluating or trainer.sanity_checking) and not self.written_for_ddp)
 
     def on_validation_end(self) -> None:
         super().on_validation_end()  # type: ignore[misc]
@@ -70,7 +76,7 @@ class HvdrlStrategy:
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower().replace("avg", "mean")
         if name not in _REDUCTIONS:
             raise hvdrl.UnsupportedError(f"reduce_op={reduce_op!r} is not one of {', '.join(_REDUCTIONS)}.")
-        return _REDUCTIONS[name](self.all_gather(tensor))
+        return _REDUCTIONS["mean" if name == "sum" and self.repeats_work else name](self.all_gather(tensor))
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if sync_grads and tensor.requires_grad:
@@ -86,7 +92,7 @@ class AverageFirst:
     """Mixed into `Callback`, so that the later callbacks, the module and its clipping see the mean gradient."""
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        Session.current().average_gradients(optimizer)
+        Session.current().model.average_gradients(optimizer)
 
 
 class _Gather(torch.autograd.Function):
@@ -104,8 +110,12 @@ class _Environment:
 
     creates_processes_externally = True
     world_size = staticmethod(hvdrl.size)
-    global_rank = staticmethod(hvdrl.rank)
-    local_rank = staticmethod(hvdrl.local_rank)
+
+    def global_rank(self) -> int:
+        return hvdrl.rank()
+
+    def local_rank(self) -> int:
+        return hvdrl.local_rank()
 
     def node_rank(self) -> int:
         hosts = Session.current().hosts
@@ -116,23 +126,21 @@ def install(patches: Patches, pl: ModuleType) -> None:
     """Give every `Trainer` that is built from now on this strategy."""
     patches.replace(pl.utilities.rank_zero_only, "rank", hvdrl.rank())
     patches.wrap(pl.Trainer, "__init__", partial(_build_trainer, pl))
-    # So that Lightning warns of an epoch's metric that lacks `sync_dist`, as it does under DDP.
-    patches.wrap(pl.trainer.connectors.logger_connector.result, "_distributed_is_initialized", lambda _: True)
 
 
 def sync_torchmetrics(patches: Patches, pl: ModuleType, torchmetrics: ModuleType) -> None:
-    """Each rank validates a share, so a metric has to pool its state when a `Trainer` computes it."""
+    """Where each rank has a share of the data, a metric has to pool its state when a `Trainer` computes it."""
 
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
         return [part.to(tensor.device) for part in hvdrl.gather(tensor)]
 
     def sync(original: Callable[..., None], metric: Any, dist_sync_fn: Any = None, *a: Any, **k: Any) -> None:
-        in_trainer = any(isinstance(frame.f_locals.get("self"), pl.Trainer) for frame in user_frames())
-        if (
-            dist_sync_fn is None
-            and Session.current().group.size > 1
-            and (in_trainer or Session.current().training)
-        ):
+        owners = (frame.f_locals.get("self") for frame in user_frames())
+        trainer = next((owner for owner in owners if isinstance(owner, pl.Trainer)), None)
+        is_share = (
+            not getattr(trainer.strategy, "repeats_work", True) if trainer else Session.current().training
+        )
+        if dist_sync_fn is None and Session.current().group.size > 1 and is_share:
             dist_sync_fn, k = gather, {**k, "distributed_available": lambda: True}
         original(metric, dist_sync_fn, *a, **k)
 
@@ -159,8 +167,8 @@ def _build_trainer(pl: ModuleType, original: Callable[..., None], trainer: Any, 
         checkpoint_io=getattr(asked, "_checkpoint_io", None),
         precision_plugin=getattr(asked, "_precision_plugin", None),
     )
-    if given.get("use_distributed_sampler", True):
-        strategy.written_for_ddp = _asks_for_ddp(pl, asked, given)
+    strategy.written_for_ddp = _asks_for_ddp(pl, asked, given)
+    strategy.divides_itself = not given.get("use_distributed_sampler", True)
     hosts = Session.current().hosts
     given |= {
         "strategy": strategy,

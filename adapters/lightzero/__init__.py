@@ -51,8 +51,8 @@ class LightZeroAdapter(Adapter):
 
 def _count_samples(original: Callable[..., Any], buffer: Any, batch_size: int) -> Any:
     session = Session.current()
-    session.whole_batch(batch_size, "LightZero")
-    session.count_samples(batch_size)
+    session.work.whole_batch(batch_size, "LightZero")
+    session.record.count_samples(batch_size)
     return original(buffer, batch_size)
 
 

@@ -42,7 +42,7 @@ class Resuming:
     def _begin(self, learner: Any, policy: Any, collector: Any, evaluator: Any, buffer: Any) -> None:
         self._open.close()
         self._learner, self._progress = learner, {"finished": False}
-        self._loop = self._open.enter_context(Session.current().loop())
+        self._loop = self._open.enter_context(Session.current().disk.loop())
         things = {
             "model": Shapes(policy._model),
             "policy": Pickled(learner.policy.state_dict, learner.policy.load_state_dict),

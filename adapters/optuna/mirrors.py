@@ -11,7 +11,7 @@ from optuna import Study
 from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial
 
-from hvdrl.adapter import Session, guarded_by_rank
+from hvdrl.adapter import Session
 
 T = TypeVar("T")
 
@@ -27,8 +27,8 @@ class News(NamedTuple):
 
 
 def is_shared() -> bool:
-    """Whether all ranks are making this call. A script may keep its study on one rank by itself."""
-    return Session.current().distributed and not guarded_by_rank()
+    """Whether all ranks are making this call. A script may keep its study on rank 0, under `main_only`."""
+    return Session.current().distributed
 
 
 def on_leader(what: str, function: Callable[[], T]) -> T:

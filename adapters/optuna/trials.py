@@ -69,7 +69,7 @@ class Trials:
             raise
         except ends_trial as raised:
             error = raised
-        session.end_training()
+        session.model.end_training()
         errors = session.group.gather(
             "end an Optuna trial", error and (isinstance(error, TrialPruned), repr(error)), everyone=True
         )
@@ -95,7 +95,7 @@ class Trials:
         return trial
 
     def _ask_leader(self, original: Callable[..., Trial], study: Study) -> Trial:
-        Session.current().end_training()
+        Session.current().model.end_training()
         asked: list[Trial] = []
 
         def ask() -> tuple[int, News]:
@@ -114,7 +114,7 @@ class Trials:
         trial = args[0] if args else kwargs["trial"]
         if not (self._is_shared(trial) if isinstance(trial, Trial) else is_shared()):
             return original(study, *args, **kwargs)
-        Session.current().end_training()
+        Session.current().model.end_training()
         number = on_leader("end an Optuna trial", lambda: original(study, *args, **kwargs).number)
         self._send(study, "end an Optuna trial")
         return copy.deepcopy(study.get_trials(deepcopy=False)[number])

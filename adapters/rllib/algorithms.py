@@ -39,13 +39,13 @@ def _set_up(original: Callable[..., None], algorithm: Any, config: Any) -> None:
     if session.rank and config.seed is not None:  # The env runners seed themselves, in other processes.
         vars(config)["seed"] = vars(algorithm.config)["seed"] = derive_seed(config.seed, session.rank, 30)
     outputs.record_as(algorithm)
-    session.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
-    session.whole_steps("RLlib")
-    session.cannot_scale("RLlib")
+    session.work.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
+    session.work.whole_steps("RLlib")
+    session.work.cannot_scale("RLlib")
     settings = {
         key: v for key, v in vars(config).items() if isinstance(v, (int, float, str)) and key[0] != "_"
     }
-    session.log_params({"rllib": {"type": name, **settings}})
+    session.record.log_params({"rllib": {"type": name, **settings}})
     original(algorithm, config)
 
 

@@ -32,7 +32,7 @@ def _averaged(original: Callable[..., Any], learner: Any, /, *args: Any, **kwarg
     for key, gradient in gradients.items():
         learner._params[key].grad = gradient
     for optimizer in learner._optimizer_parameters:
-        session.average_gradients(optimizer)
+        session.model.average_gradients(optimizer)
     return {key: learner._params[key].grad for key in gradients}
 
 

@@ -34,7 +34,7 @@ def install(patches: Patches) -> None:
 
 def record_as(algorithm: Any) -> None:
     """The run's records are this algorithm's from now on."""
-    Session.current().record_as(algorithm, attrgetter("iteration"), _save_module, ".pt")
+    Session.current().record.record_as(algorithm, attrgetter("iteration"), _save_module, ".pt")
 
 
 def _save_module(algorithm: Any, path: str) -> None:
@@ -44,8 +44,8 @@ def _save_module(algorithm: Any, path: str) -> None:
 def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
     record_as(algorithm)
     session, result = Session.current(), original(algorithm)
-    session.count_env_steps(int(result.get("env_runners", {}).get("num_env_steps_sampled", 0)))
-    session.check()
+    session.record.count_env_steps(int(result.get("env_runners", {}).get("num_env_steps_sampled", 0)))
+    session.model.check()
     ranks = session.group.gather("average RLlib's results", dict(_numbers(result, ()))).values()
     logged = {}
     for path in dict.fromkeys(path for found in ranks for path in found):
@@ -53,7 +53,7 @@ def _train(original: Callable[..., Any], algorithm: Any) -> dict[str, Any]:
         reduce(lambda inner, key: inner.setdefault(key, {}), path[:-1], result)[path[-1]] = value
         if path[0] in _LOGGED and not math.isnan(value) and not any("timer" in str(key) for key in path):
             logged["/".join(map(str, path))] = value
-    session.log_metrics(logged, result["training_iteration"])
+    session.record.log_metrics(logged, result["training_iteration"])
     return result
 
 
@@ -74,13 +74,13 @@ def _pooled(name: str, values: list[Any]) -> Any:
 
 
 def _save(original: Callable[..., str], algorithm: Any, path: Any = None, **kwargs: Any) -> str:
-    own = Session.current().path_for_writing(path) if "://" not in str(path) else path
+    own = Session.current().disk.path_for_writing(path) if "://" not in str(path) else path
     saved = original(algorithm, own, **kwargs)
     return saved if own is path else os.fspath(path)
 
 
 def _load(original: Callable[..., Any], owner: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(owner, Session.current().path_for_reading(path), *args, **kwargs)
+    return original(owner, Session.current().disk.path_for_reading(path), *args, **kwargs)
 
 
 def _scratch_folder(patches: Patches, original: Callable[..., None], algorithm: Any) -> None:

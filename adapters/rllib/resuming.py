@@ -51,7 +51,7 @@ class Resuming:
 
     def _begin(self, algorithm: Any) -> None:
         self._algorithm, self._results, self._calls = algorithm, [], 0
-        self._loop = self._open.enter_context(Session.current().loop())
+        self._loop = self._open.enter_context(Session.current().disk.loop())
         learner, buffer = algorithm.learner_group._learner, algorithm.local_replay_buffer
         things: dict[str, Any] = {"algorithm": Pickled(algorithm.get_state, algorithm.set_state)}
         things |= {"results": self._results, "time": Attributes(algorithm, ["_time_total"])}
@@ -63,11 +63,13 @@ class Resuming:
         if hasattr(learner, "last_update_ts_by_mid"):
             things["target updates"] = learner.last_update_ts_by_mid
         buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state)}
-        if not self._loop.restore(things, buffers) and buffers and self._loop.step:
+        self._loop.restore(things, buffers)
+        if buffers and self._loop.step:
             counts = Session.current().group.gather(
                 "count the steps", algorithm.metrics.peek(_SAMPLED, default=0)
             )
-            vars(algorithm.config)[_WARM_UP] += min(counts.values())
+            settings, warm_up = vars(algorithm.config), vars(algorithm.config)[_WARM_UP]
+            settings[_WARM_UP] = max(warm_up, self._loop.refilled_at(min(counts.values()), warm_up))
 
     def _finish(self) -> None:
         if self._algorithm is not None:

@@ -10,7 +10,7 @@ from hvdrl.adapter import Patches, Session
 
 def install(patches: Patches) -> None:
     """Rank 0's environments stay as they are, so only the other ranks are patched."""
-    Session.current().reach_workers(SubprocVecEnv, _call_workers)
+    Session.current().data.reach_workers(SubprocVecEnv, _call_workers)
     if Session.current().rank:
         patches.wrap(SubprocVecEnv, "reset", _reset_workers)
 
@@ -21,5 +21,5 @@ def _call_workers(envs: SubprocVecEnv, name: Any) -> list[Any] | None:
 
 def _reset_workers(original: Callable[..., Any], envs: Any) -> Any:
     session = Session.current()
-    envs._seeds = [session.rank_seed(seed) for seed in envs._seeds]
+    envs._seeds = [session.data.rank_seed(seed) for seed in envs._seeds]
     return original(envs)

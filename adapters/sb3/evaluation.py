@@ -51,7 +51,7 @@ def install(patches: Patches) -> None:
             return list(zip_longest(returns, lengths, [callback._is_success_buffer]))
 
         count = given.get("n_eval_episodes", callback.n_eval_episodes)
-        returns, lengths, flags = zip(*session.play(callback.eval_env, count, play), strict=True)
+        returns, lengths, flags = zip(*session.data.play(callback.eval_env, count, play), strict=True)
         callback._is_success_buffer = [flag for own in flags for flag in own or ()]
         return list(returns), list(lengths)
 

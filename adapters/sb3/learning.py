@@ -52,11 +52,11 @@ class Learning:
         arguments.apply_defaults()
         record_as(model)
         try:
-            with session.training_call(), session.loop() as loop, ExitStack() as stack:
-                call = Call(model, loop, stack.enter_context(session.sooner(on_policy)))
+            with session.model.training_call(), session.disk.loop() as loop, ExitStack() as stack:
+                call = Call(model, loop, stack.enter_context(session.work.sooner(on_policy)))
                 if call.sooner and call.sooner.factor > 1:
                     pacing.scale(call.sooner, model, arguments.arguments)
-                if on_policy and (rollouts := session.rollouts()):
+                if on_policy and (rollouts := session.work.rollouts()):
                     stack.callback((patches := Patches()).undo)
                     call = call._replace(cutting=Cutting(rollouts, model, patches))
                 self._calls.append(call)
@@ -89,25 +89,27 @@ class Learning:
                 "Run it in one process, or use PPO."
             )
         if isinstance(model, OnPolicyAlgorithm):
-            session.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
+            session.work.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
         elif getattr(model, "replay_buffer", None) is not None:
-            session.batch_size(model.batch_size)
+            session.work.batch_size(model.batch_size)
             self._wrap_once(type(model.replay_buffer), "sample", partial(_sample, type(model.replay_buffer)))
-        session.attach({name: model})
-        total, steps = original(model, session.env_steps(total_timesteps), callback, *args, **kwargs)
+        session.model.attach({name: model}, settings.shared(model))
+        total, steps = original(model, session.work.env_steps(total_timesteps), callback, *args, **kwargs)
         if self._calls and self._calls[-1].model is model:
             call = self._calls[-1]
         else:  # A subclass has a `learn` of its own.
             call = Call(model, Loop())
-            session.cannot_scale(f"{name}.learn")
+            session.work.cannot_scale(f"{name}.learn")
         with call.sooner.undone() if call.sooner else nullcontext():
-            session.log_params({"sb3": settings.describe(model, total_timesteps)})
+            session.record.log_params({"sb3": settings.describe(model, total_timesteps)})
         if model.logger.dir and model.tensorboard_log:
-            session.note("logs", model.logger.dir)
+            session.record.note("logs", model.logger.dir)
         steering = Steering(call, steps, may_stop=callback is not None)
-        if call.loop.saves and resuming.restore(call.loop, model, list(steering.callbacks())):
-            start = model.num_timesteps
-            refilling = range(start, min(total, start + max(model.learning_starts, model.batch_size)))
+        if call.loop.saves:
+            resuming.restore(call.loop, model, list(steering.callbacks()))
+        if call.loop.step and isinstance(model, OffPolicyAlgorithm):
+            warm = call.loop.refilled_at(model.num_timesteps, max(model.learning_starts, model.batch_size))
+            refilling = range(model.num_timesteps, min(total, warm))
             self._patches.wrap(type(model), "train", partial(_wait_for_buffer, weakref.ref(model), refilling))
         return total, steering
 
@@ -119,7 +121,7 @@ class Learning:
 
 def _build(original: Callable[..., None], model: Any) -> None:
     """The training starts with `learn`. Until then the script may yet draw its settings or split its tasks."""
-    with Session.current().building():
+    with Session.current().model.building():
         original(model)
 
 
@@ -136,7 +138,6 @@ def _own_gpu(original: Callable[..., torch.device], /, *args: Any, **kwargs: Any
 def _wait_for_buffer(
     resumed: Callable[[], Any], steps: range, original: Callable[..., None], model: Any, /, *a: Any, **k: Any
 ) -> None:
-    """A resumed model would soon forget all, if it learned from the few samples that it has so far."""
     if model is not resumed() or model.num_timesteps not in steps:
         original(model, *a, **k)
 
@@ -144,8 +145,8 @@ def _wait_for_buffer(
 def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: int, *a: Any, **k: Any) -> Any:
     if type(buffer) is kind:  # Not again for a subclass that calls `super()`.
         session = Session.current()
-        batch_size = session.batch_size(batch_size)
-        session.count_samples(batch_size)
+        batch_size = session.work.batch_size(batch_size)
+        session.record.count_samples(batch_size)
     return original(buffer, batch_size, *a, **k)
 
 
@@ -153,7 +154,7 @@ def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any],
     original(model, infos, dones)
     for info in infos:
         if episode := info.get("episode"):
-            Session.current().count_episode(episode["r"], episode["l"])
+            Session.current().record.count_episode(episode["r"], episode["l"])
 
 
 def _collect_until_all_are_done(original: Callable[..., bool], train_freq: Any, *a: Any, **k: Any) -> bool:

@@ -77,7 +77,7 @@ def _start_workers(original: Callable[..., None], envs: Any, env_fns: Any, *a: A
     original(envs, [partial(_make_in_worker, session.rank, make) for make in env_fns], *a, **k)
     for paths in envs.get_attr(_WIPED):
         for path in paths:
-            session.keep_log(path)
+            session.disk.keep_log(path)
 
 
 def _make_in_worker(rank: int, make: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """Rank 0's logger is the job's, and its log goes to MLflow too."""
 
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,8 @@ def install(patches: Patches) -> None:
 
 
 def _silent_logger(original: Any, folder: str | None = None, format_strings: Any = None) -> logger.Logger:
+    if folder:  # Scripts count on it.
+        os.makedirs(folder, exist_ok=True)
     return logger.Logger(folder or tempfile.gettempdir(), [])
 
 
@@ -37,7 +40,7 @@ def _dump(original: Callable[..., None], log: logger.Logger, step: int = 0) -> N
         and as_number(value) is not None
         and (not board or "tensorboard" in (log.name_to_excluded.get(name) or ()))
     }
-    Session.current().log_metrics(numbers, step)
+    Session.current().record.log_metrics(numbers, step)
     original(log, step)
 
 

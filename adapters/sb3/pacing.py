@@ -62,10 +62,8 @@ def _scale_buffer(sooner: Sooner, buffer: Any) -> None:
     """It stays at the smaller size, which is the rank's share of the script's."""
     if buffer is None or buffer.full:
         return
-    whole, envs = buffer.buffer_size, buffer.n_envs
-    own = max(
-        -(-sooner.capacity("buffer_size", buffer, whole * envs, buffer.pos * envs) // envs), buffer.pos + 1
-    )
+    whole = buffer.buffer_size
+    own = sooner.shrink("buffer_size", buffer, whole, [buffer.pos] * buffer.n_envs)
     if own < whole:
         vars(buffer).update({name: cut(value, whole, own) for name, value in vars(buffer).items()})
         buffer.buffer_size = own
@@ -83,14 +81,14 @@ def cut(value: Any, length: int, kept: int) -> Any:
 class Callbacks:
     """Calls the script's callbacks for a step that stands for several.
 
-    Each is called once for every one of them, so that its counts and intervals hold. One that reads the step's
-    `locals` would then see its rewards several times, so it is called once, with counters that jump.
+    Each is called once for every one of them, so that its counts and intervals hold. One that has read the step's
+    `locals` would then see its rewards several times, so it is called once from then on, with counters that jump.
     """
 
     def __init__(self, sooner: Sooner, model: Any, callback: Any) -> None:
         self._model = model
-        self._callbacks = [(found, _reads_step(found)) for found in _unlisted(callback)]
-        for found, _ in self._callbacks:
+        self._callbacks = list(_unlisted(callback))
+        for found in self._callbacks:
             for name in filter(vars(found).__contains__, _INTERVALS):
                 sooner.require_whole(name, getattr(found, name))
                 sooner.count(name, getattr(found, name))
@@ -103,21 +101,43 @@ class Callbacks:
         """`num_timesteps` has counted the first of the steps, and ends at the last."""
         model, go_on = self._model, True
         passed = range(model.num_timesteps, model.num_timesteps + times * model.n_envs, model.n_envs)
+        for callback in self._callbacks:
+            if type(callback.locals) is not _Locals:
+                callback.locals = _Locals(callback.locals)
+        readers = [callback for callback in self._callbacks if callback.locals.read]
+        others = [callback for callback in self._callbacks if not callback.locals.read]
         for model.num_timesteps in passed:
-            for callback, reads in self._callbacks:
-                go_on = (reads or callback.on_step()) and go_on
+            for callback in others:
+                callback.n_calls += callback.locals.read
+                go_on = (callback.locals.read or callback.on_step()) and go_on
             if not go_on:
                 return False
-        for callback, reads in self._callbacks:
-            if reads:
-                model.num_timesteps = _Stride(passed)
-                callback.n_calls = _Stride(range(callback.n_calls, callback.n_calls + times))
-                try:
-                    go_on = callback.on_step() and go_on
-                finally:
-                    model.num_timesteps = callback.num_timesteps = passed[-1]
-                    callback.n_calls = int(callback.n_calls)
+        for callback in readers:
+            model.num_timesteps = _Stride(passed)
+            callback.n_calls = _Stride(range(callback.n_calls, callback.n_calls + times))
+            try:
+                go_on = callback.on_step() and go_on
+            finally:
+                model.num_timesteps = callback.num_timesteps = passed[-1]
+                callback.n_calls = int(callback.n_calls)
         return bool(go_on)
+
+
+class _Locals(dict[str, Any]):
+    """A callback's `locals`, which note whether it looks at them."""
+
+    read = False
+
+    def __getitem__(self, name: str) -> Any:
+        self.read = True
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read = True
+        return super().get(name, default)
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, (self.copy(),)
 
 
 class _Stride(int):
@@ -149,14 +169,3 @@ def _unlisted(callback: Any) -> Iterator[Any]:
             yield from _unlisted(child)
     elif getattr(callback, "callback", True) is not None or type(callback).__name__ != "ConvertCallback":
         yield callback
-
-
-def _reads_step(callback: Any) -> bool:
-    methods = [
-        method
-        for kind in type(callback).__mro__
-        for name, method in vars(kind).items()
-        if hasattr(method, "__code__")
-        and (name == "_on_step" or not kind.__module__.startswith(("stable_baselines3", "sb3_contrib")))
-    ]
-    return any("locals" in method.__code__.co_names for method in methods)

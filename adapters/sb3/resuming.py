@@ -19,8 +19,8 @@ _EVALUATION = (
 )
 
 
-def restore(loop: Loop, model: Any, callbacks: list[Any]) -> bool:
-    """Returns whether the model has lost its replay buffer."""
+def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
+    """Name what the model trains with, and load it."""
     modules, tensors = model._get_torch_save_params()
     things = {type(model).__name__: Attributes(model, _COUNTERS.split())}
     things |= {name: part for name in modules + tensors if (part := attrgetter(name)(model)) is not None}
@@ -34,13 +34,12 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> bool:
         f"callback {n}": Attributes(found, _EVALUATION.split()) for n, found in enumerate(callbacks)
     }
     loop.callbacks = callbacks
-    with_buffer = loop.restore(things, {"replay_buffer": _Buffer(buffer)} if buffer is not None else {})
+    loop.restore(things, {"replay_buffer": _Buffer(buffer)} if buffer is not None else {})
     if loop.step:
         model._num_timesteps_at_start = model.num_timesteps  # `time/fps` counts from there.
         for output in model.logger.output_formats:
             if isinstance(output, CSVOutputFormat):
                 _take_up_columns(output)
-    return bool(loop.step and buffer is not None and not with_buffer)
 
 
 def _take_up_columns(output: CSVOutputFormat) -> None:

@@ -44,7 +44,7 @@ class Cutting:
             self._open = False
             ranks = self._rollouts.weigh(self._length)
             share = sum(ranks.values()) / len(ranks) / self._whole
-            Session.current().log_metrics({"hvdrl/rollout_share": share}, self._model.num_timesteps)
+            Session.current().record.log_metrics({"hvdrl/rollout_share": share}, self._model.num_timesteps)
 
     def __gt__(self, steps: int) -> bool:
         """The loop asks `steps < n_rollout_steps`, and has stored them by then."""

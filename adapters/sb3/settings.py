@@ -9,19 +9,27 @@ _OF_THE_LAUNCH = {"self", "policy", "env", "device", "verbose", "tensorboard_log
 
 def describe(model: Any, total_timesteps: int) -> dict[str, Any]:
     """The arguments of its constructors, as the model holds them."""
-    names = {
-        name: None
-        for kind in type(model).__mro__[:-1]
-        for name in inspect.signature(kind).parameters
-        if name not in _OF_THE_LAUNCH and name[0] != "_" and name in vars(model)
-    }
     return {
         "type": type(model).__name__,
         "policy": model.policy_class.__name__,
         "env": _environment(model.env),
         "n_envs": model.n_envs,
         "total_timesteps": total_timesteps,
-        **{name: _shown(name, vars(model)[name]) for name in names},
+        **_arguments(model),
+    }
+
+
+def shared(model: Any) -> dict[str, Any]:
+    """Those in which the ranks must agree."""
+    return {name: value for name, value in _arguments(model).items() if name != "seed"}
+
+
+def _arguments(model: Any) -> dict[str, Any]:
+    return {
+        name: _shown(name, vars(model)[name])
+        for kind in type(model).__mro__[:-1]
+        for name in inspect.signature(kind).parameters
+        if name not in _OF_THE_LAUNCH and name[0] != "_" and name in vars(model)
     }
 
 

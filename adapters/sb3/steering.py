@@ -75,7 +75,7 @@ class Steering:
             go_on = self._jumping.call(self._factor * counted) if self._jumping else self._callback.on_step()
         finally:
             Steering.calling = outer
-        self._session.count_env_steps(self._model.n_envs)
+        self._session.record.count_env_steps(self._model.n_envs)
         if self._stopped:
             return False
         if self._cutting and (at_end or not go_on):
@@ -97,7 +97,7 @@ class Steering:
             self._cutting.end()
         if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
             self._unpooled = 0
-            self._session.pool()
+            self._session.model.pool()
         self._callback.on_rollout_end()
         if self._session.distributed and getattr(self._model, "target_kl", None) is not None:
             self._model.target_kl = _KlLimit(self._model.target_kl)
@@ -106,12 +106,12 @@ class Steering:
         self._release_kl_limit()
         if self._cutting:
             self._cutting.end()
-        self._session.check()
+        self._session.model.check()
         self._loop.finish(self._model.num_timesteps - self._first_step)
         self._callback.on_training_end()
-        self._session.log_file("model.zip", self._model.save)
+        self._session.record.log_file("model.zip", self._model.save)
         if normaliser := self._model.get_vec_normalize_env():
-            self._session.log_file("model_vecnormalize.pkl", normaliser.save)
+            self._session.record.log_file("model_vecnormalize.pkl", normaliser.save)
 
     def _release_kl_limit(self) -> None:
         if isinstance(getattr(self._model, "target_kl", None), _KlLimit):
@@ -120,7 +120,7 @@ class Steering:
 
 def record_as(model: Any) -> None:
     """The run's records are this model's from now on."""
-    Session.current().record_as(model, attrgetter("num_timesteps"), type(model).save, ".zip")
+    Session.current().record.record_as(model, attrgetter("num_timesteps"), type(model).save, ".zip")
 
 
 class _KlLimit(float):

@@ -29,23 +29,25 @@ def own_episodes(buffer: Any) -> Any:
     group = session.group
     same = group.agree("compare datasets", fingerprint((buffer.obs, buffer.act)))
     if not same:
-        session.compare_data("the offline buffer", buffer.obs[buffer.sample_indices(0)], buffer)
+        session.data.compare_data("the offline buffer", buffer.obs[buffer.sample_indices(0)], buffer)
     plain = type(buffer) in (ReplayBuffer, VectorReplayBuffer) and buffer.stack_num == 1
     if not (same and plain and session.options.shard):
-        session.note("shards", "each rank samples all of its buffer" if same else "the ranks' buffers differ")
+        session.record.note(
+            "shards", "each rank samples all of its buffer" if same else "the ranks' buffers differ"
+        )
         return buffer
     indices = buffer.sample_indices(0)
     episodes = np.split(indices, np.flatnonzero(buffer.next(indices) == indices)[:-1] + 1)
-    parts = session.partition(list(map(len, episodes)), "episodes", "pass shard=False")
+    parts = session.data.partition(list(map(len, episodes)), "episodes", "pass shard=False")
     own = np.concatenate([episodes[number] for number in parts[group.position]])
-    session.note("shards", " + ".join(str(len(part)) for part in parts) + " episodes")
+    session.record.note("shards", " + ".join(str(len(part)) for part in parts) + " episodes")
     view = object.__new__(type(buffer))
     vars(view).update(vars(buffer), sample_indices=lambda size: np.random.choice(own, size) if size else own)
     return view
 
 
 def _sample_apart(session: Session, original: Callable[..., Any], buffer: Any, batch_size: int | None) -> Any:
-    if batch_size and (seed := session.fresh_seed(buffer)) is not None:
+    if batch_size and (seed := session.data.fresh_seed(buffer)) is not None:
         buffer._random_state.seed(seed)
     return original(buffer, batch_size)
 
@@ -53,18 +55,18 @@ def _sample_apart(session: Session, original: Callable[..., Any], buffer: Any, b
 def _seed_workers(session: Session, original: Callable[..., Any], envs: Any, seed: Any = None) -> Any:
     if seed is None or not session.training:
         return original(envs, seed)
-    session.fresh_seed(envs)
+    session.data.fresh_seed(envs)
     each = range(seed, seed + envs.env_num) if isinstance(seed, int) else seed
-    return original(envs, [session.rank_seed(one) for one in each])
+    return original(envs, [session.data.rank_seed(one) for one in each])
 
 
 def _reset_workers(
     session: Session, original: Callable[..., Any], envs: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if (seed := session.fresh_seed(envs)) is not None:
+    if (seed := session.data.fresh_seed(envs)) is not None:
         envs.seed(seed)
     if kwargs.get("seed") is not None:
-        kwargs["seed"] = session.rank_seed(kwargs["seed"])
+        kwargs["seed"] = session.data.rank_seed(kwargs["seed"])
     return original(envs, *args, **kwargs)
 
 
@@ -72,7 +74,7 @@ def _act_apart(
     session: Session, original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Random warm-up actions come from copies of the workers' action spaces."""
-    if (seed := session.fresh_seed(collector)) is not None:
+    if (seed := session.data.fresh_seed(collector)) is not None:
         spaces = collector._action_space
         for index, space in enumerate(spaces if isinstance(spaces, list) else [spaces]):
             space.seed(seed + index)

@@ -53,10 +53,8 @@ def _scale_buffer(sooner: Sooner, collector: Any) -> None:
     """Each environment's part stays at the smaller size. What the script has collected to warm up keeps its room."""
     buffer = collector.buffer
     parts = list(getattr(buffer, "buffers", [buffer]))
-    if any(len(part) == part.maxsize for part in parts):
-        return
-    if getattr(collector, "_on_episode_done_hook", None):
+    own = sooner.shrink("replay capacity", buffer, parts[0].maxsize, list(map(len, parts)))
+    if own < parts[0].maxsize and getattr(collector, "_on_episode_done_hook", None):
         sooner.refuse("the buffer of a collector that has an on_episode_done_hook", "Remove the hook")
-    own = sooner.capacity("replay capacity", buffer, buffer.maxsize, len(buffer))
     for part in parts:
-        part.maxsize = min(part.maxsize, max(-(-own // len(parts)), len(part) + 1))
+        part.maxsize = min(part.maxsize, own)

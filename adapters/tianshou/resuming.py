@@ -19,7 +19,7 @@ _OF_ALGORITHMS = ["_iter", "_cnt", "critic_gradient_step"]
 def resumable(trainer: Any) -> Iterator[None]:
     """Around `run`."""
     patches = Patches()
-    with Session.current().loop() as loop:
+    with Session.current().disk.loop() as loop:
         if not loop.saves:
             yield
             return
@@ -66,7 +66,7 @@ class _Progress:
         if collector is None:
             things["sampler"] = trainer._buffer._random_state
             if (
-                seed := Session.current().fresh_seed(trainer._buffer)
+                seed := Session.current().data.fresh_seed(trainer._buffer)
             ) is not None:  # Not after it is restored.
                 things["sampler"].seed(seed)
         elif (normaliser := getattr(collector.env, "obs_rms", None)) is not None:

@@ -40,14 +40,17 @@ class Trainers:
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
-        with session.training_call(), session.sooner(isinstance(trainer, OnPolicyTrainer)) as sooner:
+        with (
+            session.model.training_call(),
+            session.work.sooner(isinstance(trainer, OnPolicyTrainer)) as sooner,
+        ):
             _describe(trainer)
             if sooner.factor > 1:
                 pacing.scale(sooner, trainer)
             with resuming.resumable(trainer):
                 result = original(trainer, *args, **kwargs)
-            session.check()
-        session.log_file("model.pt", partial(_save, trainer.algorithm))
+            session.model.check()
+        session.record.log_file("model.pt", partial(_save, trainer.algorithm))
         return result
 
     def _update(
@@ -61,8 +64,8 @@ class Trainers:
         session = Session.current()
         _require_supported(algorithm)
         if sample_size:
-            sample_size = session.batch_size(sample_size)
-        session.count_samples(sample_size or (0 if buffer is None else len(buffer)))
+            sample_size = session.work.batch_size(sample_size)
+        session.record.count_samples(sample_size or (0 if buffer is None else len(buffer)))
         self._on_policy_update = isinstance(algorithm, OnPolicyAlgorithm)
         try:
             return original(algorithm, sample_size, buffer, **kwargs)
@@ -113,29 +116,29 @@ def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
     _require_supported(algorithm)
     name = type(algorithm).__name__
     _describe(trainer)
-    session.cannot_scale("a Tianshou trainer that is not started by run()")
+    session.work.cannot_scale("a Tianshou trainer that is not started by run()")
     if isinstance(trainer, OnPolicyTrainer) and (
         size := params.batch_size or params.collection_step_num_env_steps
     ):
-        session.whole_batch(size, name)
+        session.work.whole_batch(size, name)
     if isinstance(trainer, OnlineTrainer):
-        session.attach({name: algorithm, "training_collector": params.training_collector})
-        own = session.env_steps(params.epoch_num_steps)
+        session.model.attach({name: algorithm, "training_collector": params.training_collector})
+        own = session.work.env_steps(params.epoch_num_steps)
         if own != params.epoch_num_steps and not isinstance(params.epoch_num_steps, _Share):
             trainer.params = dataclasses.replace(params, epoch_num_steps=_Share(own))
     else:
-        session.attach({name: algorithm})
+        session.model.attach({name: algorithm})
     original(trainer, *args, **kwargs)
 
 
 def _describe(trainer: Any) -> None:
     """The run keeps the first values that it hears, which are the configured ones."""
     session, running = Session.current(), weakref.ref(trainer)
-    session.record_as(trainer.algorithm, lambda _: getattr(running(), "_env_step", 0), _save, ".pt")
+    session.record.record_as(trainer.algorithm, lambda _: getattr(running(), "_env_step", 0), _save, ".pt")
     settings = {
         key: value for key, value in vars(trainer.params).items() if isinstance(value, (int, float, str))
     }
-    session.log_params({"tianshou": {"type": type(trainer.algorithm).__name__, **settings}})
+    session.record.log_params({"tianshou": {"type": type(trainer.algorithm).__name__, **settings}})
 
 
 def _save(algorithm: Any, path: str) -> None:
@@ -154,22 +157,22 @@ def _shard(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs:
 
 def _collect(original: Callable[..., Any], trainer: Any) -> Any:
     session, stats = Session.current(), original(trainer)
-    session.count_env_steps(stats.n_collected_steps)
+    session.record.count_env_steps(stats.n_collected_steps)
     for episode_return, length in zip(stats.returns, stats.lens, strict=True):
-        session.count_episode(np.mean(episode_return), length)
+        session.record.count_episode(np.mean(episode_return), length)
     _pool(stats)
     if trainer._env_step % _POOL_EVERY + stats.n_collected_steps >= _POOL_EVERY:
-        session.pool()
+        session.model.pool()
     return stats
 
 
 def _test(original: Callable[..., Any], trainer: Any) -> Any:
     """Every rank plays the test episodes, and the score is that of them all."""
     session = Session.current()
-    session.check()
+    session.model.check()
     stats = original(trainer)
     _pool(stats)
-    session.log_metrics({"hvdrl/test_return": stats.returns_stat.mean}, trainer._env_step)
+    session.record.log_metrics({"hvdrl/test_return": stats.returns_stat.mean}, trainer._env_step)
     return stats
 
 

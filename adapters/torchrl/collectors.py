@@ -15,7 +15,7 @@ from hvdrl.adapters.torchrl.statistics import VecNorms
 def install(patches: Patches, collectors: ModuleType) -> None:
     """Divide the collectors' frames, count their episodes, and derive their seeds."""
     session, norms = Session.current(), VecNorms()
-    session.on_pool(norms.merge)
+    session.model.on_pool(norms.merge)
     for kind in (collectors.Collector, collectors.MultiCollector):
         patches.wrap(kind, "__init__", _share_frames)
     patches.wrap(collectors.BaseCollector, "__iter__", partial(_iterate, patches, norms))
@@ -34,10 +34,10 @@ def install_envs(patches: Patches, envs: ModuleType) -> None:
 
 
 def _share_frames(original: Callable[..., None], collector: Any, /, *args: Any, **kwargs: Any) -> None:
-    Session.current().cannot_scale("TorchRL")
+    Session.current().work.cannot_scale("TorchRL")
     total, batch = kwargs.get("total_frames"), kwargs.get("frames_per_batch", 1)
     if total is not None and total > 0:
-        kwargs["total_frames"] = Session.current().env_steps(
+        kwargs["total_frames"] = Session.current().work.env_steps(
             total, batch if isinstance(batch, int) else sum(batch)
         )
     original(collector, *args, **kwargs)
@@ -50,7 +50,7 @@ def _iterate(
     if session.on_the_side or threading.current_thread() is not threading.main_thread():
         yield from original(collector)
         return
-    if (seed := session.fresh_seed(collector)) is not None:
+    if (seed := session.data.fresh_seed(collector)) is not None:
         collector.set_seed(seed)
         collector.reset()  # It has reset once already, perhaps to the state that rank 0 starts from.
     norms.watch(getattr(collector, "env", None))
@@ -66,26 +66,26 @@ def _count_episodes(batch: Any, running: dict[int, list[float]]) -> None:
     columns = [
         batch.get(key, None) for key in [("collector", "traj_ids"), ("next", "reward"), ("next", "done")]
     ]
-    session.count_env_steps(batch.numel() if mask is None else int(mask.sum()))
+    session.record.count_env_steps(batch.numel() if mask is None else int(mask.sum()))
     if all(column is not None and column.numel() == batch.numel() for column in columns):
         rows = [(column if mask is None else column[mask]).flatten().tolist() for column in columns]
         for trajectory, reward, done in zip(*rows, strict=True):
             running[trajectory][0] += reward
             running[trajectory][1] += 1
             if done:
-                session.count_episode(*running.pop(trajectory))
+                session.record.count_episode(*running.pop(trajectory))
 
 
 def _derive_seed(
     session: Session, original: Callable[..., Any], owner: Any, seed: Any = None, *a: Any, **k: Any
 ) -> Any:
-    return original(owner, session.rank_seed(seed), *a, **k)
+    return original(owner, session.data.rank_seed(seed), *a, **k)
 
 
 def _reset_apart(
     session: Session, imagined: type, original: Callable[..., Any], env: Any, /, *a: Any, **k: Any
 ) -> Any:
     """Its generator may be a `torch.Generator`, or in a worker, where the core does not reach."""
-    if not isinstance(env, imagined) and (seed := session.fresh_seed(env)) is not None:
+    if not isinstance(env, imagined) and (seed := session.data.fresh_seed(env)) is not None:
         env.set_seed(seed)
     return original(env, *a, **k)

@@ -35,14 +35,13 @@ def train(loop: Loop, trainer: Any, original: Callable[[Any], Any]) -> Any:
             lambda: trainer.load_state_dict({**state, "loss_module": trainer.loss_module.state_dict()})
         )
 
-    refilled = loop.restore(
+    loop.restore(
         {"loss_module": trainer.loss_module, "trainer": Pickled(read, write), "progress": progress},
         {name: Pickled(hook.state_dict, hook.load_state_dict) for name, hook in buffers.items()},
     )
     if progress["finished"]:
         return trainer.collector.shutdown()
-    waits = loop.step and buffers and not refilled
-    warm = trainer.collected_frames + trainer.collector.init_random_frames if waits else 0
+    warm = loop.refilled_at(trainer.collected_frames, trainer.collector.init_random_frames) if buffers else 0
 
     def at_boundary(save: Callable[..., Any], own: Any, /, *args: Any, **kwargs: Any) -> None:
         save(own, *args, **kwargs)

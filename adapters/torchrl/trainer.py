@@ -36,7 +36,7 @@ def install_csv_logger(patches: Patches, module: ModuleType) -> None:
         original: Callable[..., None], logger: Any, name: str, value: Any, step: Any = None
     ) -> None:
         original(logger, name, value, step)
-        Session.current().log_metrics({name: value}, step)
+        Session.current().record.log_metrics({name: value}, step)
 
     def elsewhere(
         original: Callable[..., None], logger: Any, exp_name: str, log_dir: Any = None, *a: Any, **k: Any
@@ -60,16 +60,16 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
             "A Trainer with async_collection=True, or a remote learner_backend, takes a different number of steps "
             "on each rank. Leave those arguments at their defaults."
         )
-    session.record_as(trainer, attrgetter("collected_frames"), _save, ".pt")
-    session.attach({"loss_module": trainer.loss_module})
-    whole, trainer.total_frames = trainer.total_frames, session.env_steps(trainer.total_frames)
-    with session.training_call(), session.loop() as loop:
+    session.record.record_as(trainer, attrgetter("collected_frames"), _save, ".pt")
+    session.model.attach({"loss_module": trainer.loss_module})
+    whole, trainer.total_frames = trainer.total_frames, session.work.env_steps(trainer.total_frames)
+    with session.model.training_call(), session.disk.loop() as loop:
         try:
             result = resuming.train(loop, trainer, original) if loop.saves else original(trainer)
         finally:
             trainer.total_frames = whole
-        session.check()
-    session.log_file("model.pt", partial(_save, trainer))
+        session.model.check()
+    session.record.log_file("model.pt", partial(_save, trainer))
     return result
 
 
@@ -81,7 +81,7 @@ def _agree_on_frames(original: Callable[..., None], trainer: Any, batch: Any) ->
     """Whole trajectories make each rank's batch another length."""
     counts = Session.current().group.gather("count frames", trainer.collected_frames).values()
     trainer.collected_frames = sum(counts) // len(counts)
-    Session.current().pool()
+    Session.current().model.pool()
     original(trainer, batch)
 
 

@@ -12,7 +12,6 @@ from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.frames import user_frames
 from hvdrl.base.messages import warn
 from hvdrl.base.patches import Patches
-from hvdrl.base.source import guarded_by_rank
 from hvdrl.comm.group import Group
 from hvdrl.data.axis import Axis
 from hvdrl.data.streams import derive as derive_seed
@@ -42,7 +41,6 @@ __all__ = [
     "check_conformance",
     "derive_seed",
     "fingerprint",
-    "guarded_by_rank",
     "merge_moments",
     "prepare_thread",
     "user_frames",

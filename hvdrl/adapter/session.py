@@ -1,34 +1,18 @@
 """`Session`: all that an adapter can ask of the job that it runs in."""
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any
 
-from torch.nn import Module
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader
-
-from hvdrl.adapter.episodes import shared_episodes
-from hvdrl.adapter.rollouts import Rollouts
-from hvdrl.adapter.sooner import Sooner
+from hvdrl.adapter.parts import Data, Disk, Model, Record, Work
 from hvdrl.base.frames import call_site
 from hvdrl.comm import world
 from hvdrl.comm.group import Group
-from hvdrl.data import pace, shards
 from hvdrl.errors import UnsupportedError
-from hvdrl.files import scope
-from hvdrl.files.paths import Paths, Use
 from hvdrl.job import open_jobs
 from hvdrl.job.job import Job
 from hvdrl.options import Options
-from hvdrl.report.run import Destination, SpooledRun
-from hvdrl.report.training import Model
-from hvdrl.resume.loop import Loop
-
-T = TypeVar("T")
 
 
 class Session:
@@ -41,6 +25,15 @@ class Session:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self.model, self.data, self.work = Model(job), Data(job), Work(job)
+        self.record, self.disk = Record(job), Disk(job)
+
+    def __getattr__(self, name: str) -> Any:
+        """No two parts share a method's name, so `session.attach` is short for `session.model.attach`."""
+        for part in vars(self).values():
+            if not isinstance(part, Job) and hasattr(part, name):
+                return getattr(part, name)
+        raise AttributeError(f"A Session has no {name!r}.")
 
     @classmethod
     def current(cls) -> "Session":
@@ -51,14 +44,12 @@ class Session:
                 f"{call_site()}: this object was set up inside an hvdrl job, which has ended. "
                 "Use it inside the decorated function, or build another."
             )
-        return cls(job)
+        return vars(job).get("session") or vars(job).setdefault("session", cls(job))
 
     @staticmethod
     def is_open() -> bool:
         """Whether there is a job, for an object that may outlast it."""
         return open_jobs.current() is not None
-
-    # The ranks
 
     @property
     def rank(self) -> int:
@@ -93,239 +84,20 @@ class Session:
         """The job's options, as attributes with the names of `docs/options.md`."""
         return self._job.state.options
 
+    @property
+    def training(self) -> bool:
+        """Whether a training is under way, so that each rank draws its own numbers. It is false in one process."""
+        if self._job.trainings:
+            self._job.trainings.refresh()
+        return self._job.state.training
+
     @contextmanager
     def alone(self) -> Iterator[None]:
         """A collective. Inside, each rank runs plain PyTorch, and may do other work than the rest."""
         with open_jobs.drawing_alike_after(), open_jobs.alone():
             yield
 
-    # One model
-
-    def attach(self, things: Mapping[str, Any]) -> None:
-        """A collective. Give all ranks rank 0's copy of what these agents hold, and start the training."""
-        self._job.attach(things.items())
-
-    def share(self, name: str, module: Module) -> None:
-        """A collective. Give all ranks rank 0's copy of one module, without starting the training."""
-        if engine := open_jobs.engine():
-            engine.admit({name: module})
-
-    def building(self) -> AbstractContextManager[None]:
-        """Inside, building an optimizer does not start the training, so the ranks still draw alike."""
-        return self._job.trainings.held() if self._job.trainings else nullcontext()
-
-    @contextmanager
-    def training_call(self) -> Iterator[None]:
-        """A collective, around a library's training call. When that returns, the ranks draw alike again."""
-        job = self._job
-        with job.run.sequence.one_training(), job.trainings.call() if job.trainings else nullcontext():
-            yield
-
-    def end_training(self) -> None:
-        """A collective. Have the ranks draw alike again, unless this code is a part of a larger training."""
-        if self._job.trainings:
-            self._job.trainings.end()
-
-    def average_gradients(self, optimizer: Optimizer) -> None:
-        """A collective. Average now, for a library that reads or edits the gradients before the step."""
-        if engine := open_jobs.engine():
-            engine.synchronize(optimizer)
-
-    def check(self) -> None:
-        """A collective. Run the replica check, as is right before an evaluation or a save."""
-        self._job.check()
-
-    def pool(self) -> None:
-        """A collective. Merge the ranks' normalisers and report their episodes, as each check does too."""
-        self._job.pool()
-
-    def on_pool(self, merge: Callable[[], None]) -> None:
-        """Have `pool` call this collective, to merge statistics that hvdrl does not know."""
-        self._job.on_pool.append(merge)
-
     def on_close(self, callback: Callable[[], None]) -> Callable[[], None]:
         """Call this when the job ends well. Returns a function that withdraws the request."""
         self._job.on_close.append(callback)
         return partial(self._job.on_close.remove, callback)
-
-    # Different data
-
-    def partition(self, weights: Sequence[float], noun: str, otherwise: str) -> list[list[int]]:
-        """Divide items by weight, such as episodes by length. This rank's indices are at `group.position`.
-
-        If there are fewer items than ranks, the error calls them `noun`, and offers `otherwise` as a fix.
-        """
-        ranks = len(self.group.active)
-        shards.require_enough(len(weights), ranks, noun, otherwise)
-        return shards.partition(weights, ranks)
-
-    def divide_loader(self, loader: DataLoader[Any], purpose: Literal["training", "evaluation"]) -> None:
-        """A collective. Have every pass over this loader dealt out, so that hvdrl need not guess its purpose."""
-        if self._job.loaders and self.distributed:
-            self._job.loaders.divide(loader, purpose)
-
-    def compare_data(self, name: str, rows: Any, dataset: Any) -> None:
-        """A collective, for a dataset that differs between ranks. It warns if they have some of its rows in common.
-
-        `rows` is an array, or a list with a `fingerprint` of each episode.
-        """
-        if self._job.ranks and self.distributed:
-            self._job.ranks.audit.overlaps.compare(name, rows, dataset)
-
-    def play(self, env: object, count: int, play: Callable[[int], list[T]]) -> list[T]:
-        """A collective. The results of `count` evaluation episodes, of which `play(n)` plays this rank's share.
-
-        A result is an episode's return, or a tuple that starts with it.
-        """
-        return shared_episodes(self.group, env, count, play, self.options.shard)
-
-    def batch_size(self, configured: int) -> int:
-        """How many samples this rank takes for a step, where one process would take `configured`."""
-        return self._job.budget.batch(configured)
-
-    def whole_batch(self, configured: int, algorithm: str) -> None:
-        """Report a batch that cannot be divided, as an on-policy algorithm's. It refuses `batch="split"`."""
-        self._job.budget.whole_batch(configured, algorithm)
-
-    def defer_batch_report(self) -> Callable[[int, str], None]:
-        """For a step of several batches. Report their total, and a remark, through the function that is returned."""
-        self._job.budget.announces = False
-        return self._job.budget.announce
-
-    def env_steps(self, configured: int, unit: int = 1) -> int:
-        """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
-        return self._job.budget.steps(configured, unit)
-
-    def whole_steps(self, library: str) -> None:
-        """Report a training whose length cannot be divided. It refuses `timesteps="split"`."""
-        self._job.budget.whole_steps(library)
-
-    @property
-    def training(self) -> bool:
-        """Whether a training is under way, so that each rank draws its own numbers. It is false in one process."""
-        if self._job.trainings:
-            self._job.trainings.notice()
-        return self._job.state.training
-
-    def rank_seed(self, seed: Any) -> Any:
-        """What a seed that the script gives should be on this rank, for a generator that hvdrl cannot reach."""
-        return self._job.seeds.for_rank(seed) if self._job.seeds and self.training else seed
-
-    def fresh_seed(self, owner: object) -> int | None:
-        """A seed that sets `owner`'s generators apart from rank 0's. It is given once in each training, if needed."""
-        return self._job.seeds.fresh(owner) if self._job.seeds and self.training else None
-
-    def reach_workers(self, kind: type, call: Callable[[Any, Any], Any]) -> None:
-        """Let hvdrl merge the normalisers, and set apart the generators, in a vector environment's processes.
-
-        `call(envs, name)` calls each environment's method of that name. It returns their results, or None if they
-        cannot be asked now.
-        """
-        if self._job.ranks:
-            self._job.ranks.workers.add_kind(kind, call)
-
-    # Finishing sooner
-
-    def sooner(self, on_policy: bool = False) -> Sooner:
-        """Open it around a training, and scale through it all that the library counts in steps."""
-        own = self._job.pace
-        rates = pace.Rates(pace.rate_factor(self.options, own.factor, on_policy), self._job.state.turns)
-        return Sooner(own, rates)
-
-    def cannot_scale(self, library: str) -> None:
-        """Report a training that the adapter does not scale. `sooner` refuses it, unless the script scales it."""
-        self._job.pace.library = library
-
-    def rollouts(self) -> Rollouts | None:
-        """For an on-policy training. It is None unless `rollout_quorum` is set and there are other ranks."""
-        job, share = self._job, self.options.rollout_quorum
-        if not (share and job.world and job.engine and self.distributed):
-            return None
-        job.budget.cuts_rollouts = True
-        return Rollouts(job.world.quorum, job.engine.reducer, share, job.group.size)
-
-    # One record
-
-    def count_samples(self, count: int) -> None:
-        """Add to the samples that this rank has trained on."""
-        self._job.state.samples += count
-
-    def count_env_steps(self, count: int) -> None:
-        """Add to the steps that this rank's environments have taken."""
-        self._job.reports.episodes.steps += count
-
-    def count_episode(self, episode_return: float, length: float) -> None:
-        """Add an episode that has ended on this rank. The run gets the means over all ranks."""
-        self._job.reports.episodes.add(episode_return, length)
-
-    def note(self, topic: str, text: str) -> None:
-        """Add a line to the start summary."""
-        self._job.reports.summary.note(topic, text)
-
-    def record_as(
-        self,
-        model: Any,
-        step: Callable[[Any], int] | None = None,
-        save: Callable[[Any, str], object] | None = None,
-        suffix: str = "",
-    ) -> None:
-        """Say which model the records from now on are of. A job with several gives each a child run.
-
-        `step(model)` is where the library's curves stand, so that hvdrl's own share their axis. `keep_best` calls
-        `save(model, path)`, on rank 0 alone, with a path that ends in `suffix`.
-        """
-        run = self._job.run
-        before = run.training
-        run.follow_model(Model(weakref.ref(model), type(model).__name__, step, save, suffix))
-        if run.training is not before and run.training.number is None:
-            self._job.budget.announce_again()
-
-    def log_metrics(self, values: Mapping[Any, Any], step: int | None = None) -> None:
-        """Record rank 0's numbers in the MLflow run. Nested names are joined by a slash."""
-        self._job.run.metrics(values, step, forwarded=True)
-
-    def log_params(self, values: Mapping[Any, Any]) -> None:
-        """Record rank 0's settings in the MLflow run. Nested names are joined by a dot."""
-        self._job.run.params(values, again=True)
-
-    def log_dataset(self, dataset: Any, contents: Callable[[Any], Any]) -> None:
-        """Record a fingerprint of `contents(dataset)`, which is called only where there is a run."""
-        self._job.reports.provenance.add_data(contents, dataset)
-
-    def log_file(self, name: str, save: Callable[[str], object]) -> None:
-        """Have rank 0 call `save` with a path, and store that file in the MLflow run under this name."""
-        with self._job.suspended():
-            self._job.run.artifact(name, save)
-
-    def use_mlflow_run(self, tracking_uri: str, run_id: str) -> None:
-        """Record into a run that the library has opened, instead of into one of hvdrl's own."""
-        if isinstance(run := self._job.run, SpooledRun):
-            run.destination = partial(Destination, tracking_uri, run_id, None, None)
-            run.follow()
-
-    def path_for_writing(self, path: Any) -> Any:
-        """Where this rank writes the script's `path`, for compiled code. Python's own writes need no such call."""
-        return self._real(path, "lend")
-
-    def path_for_reading(self, path: Any) -> Any:
-        """Where such code finds what the script has saved to `path`."""
-        return self._real(path, "lent")
-
-    def _real(self, path: Any, use: Use) -> Any:
-        return Paths(self._job.files.view).call(path, use, lambda real: real) if self._job.files else path
-
-    # Checkpoints
-
-    def loop(self) -> AbstractContextManager[Loop]:
-        """A collective, around a training loop. The `Loop` resumes it and saves it, if the job has checkpoints."""
-        return self._job.checkpoints.loop()
-
-    def keep_log(self, path: str) -> None:
-        """A worker has started this rank's own text file anew, and appends to it. A resumed loop puts its rows back."""
-        if self.rank:
-            scope.declare(Path(path))
-        self._job.checkpoints.own.wiped.note(path)
-
-    def claim_checkpoint_options(self) -> None:
-        """For a library that cannot resume, but whose own files follow `checkpoint_every` and `keep_last`."""
-        self._job.checkpoints.claim_for_library_files()

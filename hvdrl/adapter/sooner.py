@@ -1,7 +1,7 @@
 """`Sooner`: how an adapter scales one of its library's trainings."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -90,14 +90,17 @@ class Sooner:
         """By how much to shorten an on-policy rollout of that many steps, of which `least` fill a minibatch."""
         return 1 if self._pace.is_scaled(steps) else pace.rollout(steps, least, self.factor)
 
-    def capacity(self, name: str, buffer: object, configured: int, held: int) -> int:
-        """A replay buffer's. What it held before its first training keeps its room."""
-        if self.factor == 1 or self._pace.is_scaled(configured):
-            return configured
-        configured, given = _held_at_first.setdefault(buffer, (configured, held))
-        own = max(held, given + pace.count(configured - given, self.factor))
+    def shrink(self, name: str, buffer: object, room: int, held: Sequence[int]) -> int:
+        """The new room in each part of a replay buffer, whose parts have `room` now and have `held` so many samples.
+
+        What the buffer held before its first training keeps its room. A full one stays as it is.
+        """
+        if self.factor == 1 or self._pace.is_scaled(room) or max(held) >= room:
+            return room
+        configured, given = _held_at_first.setdefault(buffer, (room * len(held), sum(held)))
+        own = max(sum(held), given + pace.count(configured - given, self.factor))
         self.show(name, configured, own, f", with the {given} that it held at first" if given else "")
-        return own
+        return min(room, max(pace.count(own, len(held)), max(held) + 1))
 
     def set(self, owner: object, name: str, value: Any) -> None:
         """Set an attribute until the training ends."""

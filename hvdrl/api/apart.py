@@ -19,7 +19,7 @@ def local(thing: T) -> T:
     a setting's value or name, or the `Path` of a file or folder. It waits for nothing.
     """
     if isinstance(thing, os.PathLike):
-        scope.declare(thing)
+        scope.declared.add(os.path.abspath(thing))
     declared.declare(thing)
     if (job := open_jobs.current()) and job.engine:
         job.engine.release_local()

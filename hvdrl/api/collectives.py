@@ -4,6 +4,7 @@ import builtins
 import functools
 import operator
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from hvdrl.base.frames import call_site
+from hvdrl.base import asked
+from hvdrl.base.frames import call_site, package_of
 from hvdrl.comm import addition, world
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.data import shards
@@ -65,11 +67,13 @@ def shard(items: Iterable[Any], weight: shards.Weight = None) -> Any:
     `weight` is a function of an item, or one number per item. An array, a tensor or a torch `Dataset`
     gives one of its kind; anything else gives a list.
     """
+    asked.shard |= package_of(sys._getframe(1)) != "hvdrl"
     return _with_files(shards.shard(world.group(), items, weight))
 
 
 def spread(function: Callable[[Any], T], items: Iterable[Any], weight: shards.Weight = None) -> list[T]:
     """`[function(item) for item in items]`, with each rank doing its share. Every rank gets all the results."""
+    asked.shard |= package_of(sys._getframe(1)) != "hvdrl"
     whole = list(items)
     indices = shards.own_indices(world.group(), whole, weight)
     _settle_files()
@@ -100,6 +104,7 @@ def main_only(function: Callable[P, T]) -> Callable[P, T]:
                     except Exception as raised:
                         error = raised
             sent = group.broadcast(what, (result, _portable(error)), everyone=True)
+        _with_files(None)
         if group.rank:
             result, error = sent
         if error is not None:
@@ -135,7 +140,7 @@ def _from_all(name: str, value: T) -> list[T]:
 
 def _settle_files() -> None:
     if files := open_jobs.files():
-        files.settle()
+        files.meet(fully=True)
 
 
 def _with_files(result: T) -> T:

@@ -71,7 +71,8 @@ def DistributedOptimizer(
             job.expect_halves()
         job.engine.replicas.learn_names(dict(named_parameters or ()), better=True)
         job.engine.track(optimizer, force=True, late=False, compress=fp16)
-        job.start_training()
+        if job.trainings:
+            job.trainings.expect(optimizer)
     # Optimizers pickle and copy only their state, groups and defaults, so these two stay behind.
     optimizer.synchronize = partial(_synchronize, weakref.ref(optimizer))  # type: ignore[attr-defined]
     optimizer.skip_synchronize = partial(_skip_synchronize, weakref.ref(optimizer))  # type: ignore[attr-defined]

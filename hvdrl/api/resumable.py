@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from hvdrl.job import open_jobs
 from hvdrl.resume import own_state
 from hvdrl.resume.cycle import Cycle
-from hvdrl.resume.loop import Loop, SavedLoop
+from hvdrl.resume.loop import Loop
 
 T = TypeVar("T")
 
@@ -21,16 +21,14 @@ def resumable(steps: int, /, **things: Any) -> Iterator[int]:
     job = open_jobs.current()
     with job.checkpoints.loop() if job else nullcontext(Loop()) as loop:
         loop.restore(things)
+        if job:
+            job.start_training()
         for step in remaining[loop.step :]:
             loop.between_steps(step)
             yield step
         loop.finish(len(remaining))
     if job and job.trainings:
-        # What follows a finished loop draws the numbers that it drew in the job which wrote the checkpoint.
-        if isinstance(loop, SavedLoop) and loop.stays_apart and loop.step >= len(remaining):
-            job.trainings.note_earlier_steps()
-        else:
-            job.trainings.end()
+        job.trainings.end()
 
 
 def remember(**things: Any) -> None:

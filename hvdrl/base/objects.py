@@ -23,3 +23,9 @@ def reference(thing: object) -> Callable[[], Any]:
         return weakref.ref(thing)
     except TypeError:
         return lambda: thing
+
+
+def with_subclasses(kind: type) -> list[type]:
+    """The class and all that derive from it, however deep."""
+    children: list[type] = type.__subclasses__(kind)
+    return [kind, *(found for child in children for found in with_subclasses(child))]

@@ -24,6 +24,10 @@ class JobState:
     """How many samples it has trained on, where an adapter or a loader counts them."""
     turns: int = 0
     """How many updates it has made, where an update steps each optimizer at most once."""
+    collects: bool = False
+    """Whether the training began with the use of an environment, so that its data is experience."""
+    note: Callable[[str, str], None] = lambda topic, text: None
+    """Adds a line to the start summary."""
     on_next_step: Callable[[Any], None] | None = None
     """Called once, with the optimizer."""
     _in_turn: set[int] = field(default_factory=set)

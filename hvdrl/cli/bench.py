@@ -19,6 +19,7 @@ _BENCHMARKS = {
     "start": ("sweep.run_start", ["stable_baselines3"]),
     "scaling": ("scaling.run", ["d3rlpy"]),
     "overhead": ("overhead.run", []),
+    "files": ("files.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
     "prefetch": ("prefetch.run", ["d3rlpy"]),
     "split": ("split.run", ["d3rlpy"]),

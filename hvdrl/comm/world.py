@@ -25,7 +25,7 @@ from hvdrl.comm.transports import (
     share,
 )
 from hvdrl.comm.watchdog import Watchdog
-from hvdrl.errors import Failure, SetupError, UnsupportedError
+from hvdrl.errors import Failure, SetupError, SyncError, UnsupportedError
 from hvdrl.host import allocator, children, devices, exits
 from hvdrl.host.placement import Placement, placement
 from hvdrl.options import Options

@@ -1,38 +1,42 @@
-"""Deals one pass over a dataset out among ranks. Each function returns every rank's batches, equally many."""
+"""Which of a pass's batches a rank gets, and in which order."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def deal_samples(order: list[Any], size: int, ranks: int, drop_last: bool) -> list[list[list[Any]]]:
-    """Step by step they make up one process's batches of `ranks * size`."""
+def rotated(batches: list[Any], place: int, ranks: int) -> list[Any]:
+    """All of them, from a start of this rank's own."""
+    start = place * len(batches) // ranks
+    return batches[start:] + batches[:start]
+
+
+def part(rows: list[Any], place: int, parts: int) -> list[Any]:
+    """An unbroken one. Where the rows are too few, a part repeats one, since every rank has to step."""
+    start = place * len(rows) // parts
+    return rows[start : max(start + 1, (place + 1) * len(rows) // parts)]
+
+
+def shares(order: list[Any], size: int, drop_last: bool, place: int, ranks: int) -> list[list[Any]]:
+    """Equally many batches for each rank, which step by step make up one process's batches of `ranks * size`."""
     steps = count_steps(len(order), size * ranks, drop_last)
-    dealt = []
-    for rank in range(ranks):
-        own = order[: steps * size * ranks][rank::ranks]
-        batches = [own[start : start + size] for start in range(0, len(own), size)]
-        if len(batches) < steps:  # Too few samples were left, and every rank must take as many steps.
-            batches.append([batches[-1].pop() if size > 1 else order[rank]])
-        dealt.append(batches)
-    return dealt
+    rows = order[: steps * size * ranks]
+    # The last step is shared out evenly, together with the one before if it has too few rows.
+    whole = max(0, steps - 1 - (0 < len(rows) % (size * ranks) < ranks)) * ranks
+    last = steps * ranks - whole
+    own = [rows[number * size : (number + 1) * size] for number in range(place, whole, ranks)]
+    return own + [part(rows[whole * size :], number, last) for number in range(place, last, ranks)]
 
 
-def deal_batches(batches: list[Any], ranks: int) -> list[list[Any]]:
-    """For batches that must stay whole. The first ones are repeated to fill the last step."""
-    filled = batches + batches[: -len(batches) % ranks]
-    return [filled[rank::ranks] for rank in range(ranks)]
-
-
-def deal_stretches(batches: list[Any], ranks: int, drop_last: bool) -> list[list[Any]]:
-    """For batches that must follow each other. The last stretches overlap where the batches do not go round."""
-    steps = count_steps(len(batches), ranks, drop_last)
-    starts = [min(rank * steps, len(batches) - steps) for rank in range(ranks)]
-    return [batches[start : start + steps] for start in starts]
-
-
-def deal_rounds(batches: list[Any], ranks: int) -> list[list[Any]]:
-    """For a pass that must keep its length. Each rank goes round all batches, from a start of its own."""
-    starts = [rank * len(batches) // ranks for rank in range(ranks)]
-    return [batches[start:] + batches[:start] for start in starts]
+def interleaved(start: Callable[[], Iterator[Any]], place: int, ranks: int, short: bool) -> Iterator[Any]:
+    """For a stream, whose length is unknown. Unless the pass is `short`, the other ranks' batches follow its end."""
+    if short:
+        batches = start()
+        while turn := list(itertools.islice(batches, ranks)):
+            yield turn[place % len(turn)]
+        return
+    for shift in range(ranks):
+        yield from itertools.islice(start(), (place + shift) % ranks, None, ranks)
 
 
 def count_steps(samples: int, size: int, drop_last: bool) -> int:

@@ -13,14 +13,15 @@ States = Mapping[int, list[Any]]
 """By the name of a common state, since that tells which streams of two ranks belong together."""
 
 
+_ALL_RANKS = 1 << 40  # In place of a rank's number, to derive a state that all share.
+
+
 class _Waiting(NamedTuple):
     """A rank's own state, put aside while the ranks are together."""
 
     own: Any
     met_at: int
     """The name of the state that took its place."""
-    rewound: bool
-    """Whether that state is one that rank 0 has drawn from already."""
 
 
 @dataclass
@@ -30,6 +31,8 @@ class _Entry:
     parted: bool = False
     """Whether it gives numbers of this rank's own now."""
     left_alone: bool = False
+    spared_at: int | None = None
+    """The name of the state to which rank 0 has moved it, so that no rank draws the common one's numbers."""
     waiting: _Waiting | None = None
 
 
@@ -55,26 +58,58 @@ class Ledger:
         if len(self._entries) > self._prune_at:
             self._alive()
 
+    def known(self) -> list[Stream]:
+        return [entry.stream for entry in self._alive()]
+
     def part(self, rank: int, only: Iterable[Stream] | None = None) -> None:
         """Give each stream numbers of this rank's own. One that nothing has drawn from goes on where it was."""
         chosen = self._alive() if only is None else [self._entries[key] for key in {*map(id, only)}]
         for entry in chosen:
             entry.common = streams.state(entry.stream)
-            if not self._resume(entry, rank) and rank and not entry.left_alone:
-                streams.fork(entry.stream, rank)
+            if not self._resume(entry):
+                entry.spared_at = None
+                if rank and not entry.left_alone:
+                    streams.fork(entry.stream, rank)
             entry.parted = True
 
-    def rewind(self) -> None:
-        """Bring the ranks together without a word between them: each stream returns to its common state."""
+    def take_in(self, found: Iterable[Stream], rank: int) -> None:
+        """Streams that were left alone turn out to have the same seed on all ranks."""
+        for entry in filter(None, map(self._entries.get, map(id, found))):
+            if entry.left_alone and entry.parted and rank:
+                streams.fork(entry.stream, rank)
+            entry.left_alone = False
+
+    def unused(self) -> set[int]:
+        """On rank 0: the common states that nothing has drawn from since the ranks parted."""
+        names = [(streams.name_of(e.common), streams.name_of(streams.state(e.stream))) for e in self._alive()]
+        return {common for common, _ in names} - {common for common, now in names if now != common}
+
+    def spare(self, names: set[int], rank: int) -> None:
+        """Keep these states for the code after the training, which then draws the numbers of one process."""
+        for entry in self._alive():
+            if entry.parted and not entry.left_alone and streams.name_of(entry.common) in names:
+                if rank == 0:
+                    streams.fork(entry.stream, rank)
+                entry.spared_at = streams.name_of(streams.state(entry.stream))
+
+    def move_on(self) -> None:
+        """Bring the ranks together without a word between them, at numbers that none of them has drawn."""
         for entry in self._alive():
             if entry.parted and not entry.left_alone:
-                self._replace(entry, entry.common, rewound=True)
+                own = streams.state(entry.stream)
+                streams.set_state(entry.stream, entry.common)
+                if entry.spared_at is None:
+                    streams.fork(entry.stream, _ALL_RANKS)
+                    entry.common = streams.state(entry.stream)
+                entry.parted, entry.waiting = False, _Waiting(own, streams.name_of(entry.common))
 
     def lead(self) -> States:
         """On rank 0: the states for the other ranks to `follow`."""
         for entry in self._alive():
-            self._resume(entry, 0)
-            entry.parted = False
+            self._resume(entry)
+            if entry.spared_at == streams.name_of(streams.state(entry.stream)):
+                streams.set_state(entry.stream, entry.common)
+            entry.parted, entry.spared_at = False, None
         return self.read()
 
     def read(self) -> States:
@@ -84,7 +119,14 @@ class Ledger:
     def follow(self, leaders: States) -> None:
         """Take rank 0's states, and put this rank's own aside."""
         for entry, state in self._matched(leaders):
-            self._replace(entry, state, rewound=False)
+            own, name = streams.state(entry.stream), streams.name_of(state)
+            if entry.waiting and not entry.parted:
+                idle = streams.name_of(own) == entry.waiting.met_at
+                entry.waiting = _Waiting(entry.waiting.own, name) if idle else None
+            elif entry.parted:
+                entry.waiting = _Waiting(own, name)
+            entry.parted, entry.spared_at = False, None
+            streams.set_state(entry.stream, state)
 
     def borrow(self, leaders: States) -> list[tuple[Stream, Any]]:
         """Take rank 0's states. Returns this rank's own, for the caller to put back."""
@@ -104,30 +146,13 @@ class Ledger:
         self._entries[id(stream)].common = common
 
     @staticmethod
-    def _replace(entry: _Entry, state: Any, rewound: bool) -> None:
-        own, name = streams.state(entry.stream), streams.name_of(state)
-        if entry.parted:
-            entry.waiting = _Waiting(own, name, rewound and streams.name_of(own) != name)
-        elif entry.waiting and streams.name_of(own) == entry.waiting.met_at:
-            entry.waiting = _Waiting(entry.waiting.own, name, rewound=False)
-        else:
-            entry.waiting = None
-        entry.parted = False
-        streams.set_state(entry.stream, state)
-
-    @staticmethod
-    def _resume(entry: _Entry, rank: int) -> bool:
+    def _resume(entry: _Entry) -> bool:
         """Returns whether the stream has numbers of this rank's own again."""
         waiting, entry.waiting = entry.waiting, None
-        if waiting is None:
+        now = waiting and streams.name_of(streams.state(entry.stream))
+        if waiting is None or now != waiting.met_at or now == streams.name_of(waiting.own):
             return False
-        now = streams.name_of(streams.state(entry.stream))
-        if now == waiting.met_at and now != streams.name_of(waiting.own):
-            streams.set_state(entry.stream, waiting.own)
-        elif waiting.rewound:  # Or rank 0 would repeat the numbers of its last training.
-            streams.fork(entry.stream, rank)
-        else:
-            return False
+        streams.set_state(entry.stream, waiting.own)
         return True
 
     def _matched(self, leaders: States) -> list[tuple[_Entry, Any]]:

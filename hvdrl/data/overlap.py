@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from hvdrl.base.fingerprint import is_freed, table_columns
+from hvdrl.base.frames import call_site
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
+from hvdrl.errors import SyncError
 
 _MOST_ROWS, _MOST_ITEMS, _COLUMNS = 2_000_000, 50_000, 32
 _MOST_BYTES = 1 << 28
@@ -20,7 +22,7 @@ _LOOKS = 8  # In each training. An online one makes a new dataset for every roll
 _WEIGHTS = np.random.SeedSequence(0).generate_state(_COLUMNS, np.uint64) | np.uint64(1)
 _ADVICE = (
     "That is the mark of a random split which each rank drew by itself, so that one trains on what another holds "
-    "out. Split before the optimizer is built, or inside `with hvdrl.same_random():`. If it is meant, pass the "
+    "out. Split before the training starts, or inside `with hvdrl.same_random():`. If it is meant, pass the "
     "data to hvdrl.local()."
 )
 
@@ -37,12 +39,9 @@ class _Sketch(NamedTuple):
 class Overlaps:
     """Compares datasets that are known to differ between ranks."""
 
-    def __init__(
-        self, group: Group, state: JobState, say: Callable[[str], None], is_local: Callable[[Any], bool]
-    ) -> None:
+    def __init__(self, group: Group, state: JobState, is_local: Callable[[Any], bool]) -> None:
         self._group = group
         self._state = state
-        self._say = say
         self._is_local = is_local
         self._looks = 0
 
@@ -52,19 +51,19 @@ class Overlaps:
     def compare(self, name: str, rows: Any, *owners: Any) -> None:
         """A collective. `rows` is a dataset, an array or a list. Any of its `owners` may have been declared local."""
         self._looks += 1
-        skip = self._looks > _LOOKS or any(map(self._is_local, (rows, *owners)))
+        # Ranks that collect experience may have begun with the same.
+        skip = self._looks > _LOOKS or self._state.collects or any(map(self._is_local, (rows, *owners)))
         ranks = self._group.gather("look for rows that ranks share", None if skip else _sketch(rows))
         (leader, first), *others = ranks.items()
         for rank, other in others:
-            if first is None or other is None or (self._state.steps and first.first == other.first):
+            if first is None or other is None or first.first == other.first:
                 continue  # A buffer that was filled alike, and has gained each rank's own experience.
             ours, theirs = _comparable(first, other)
             if ours != theirs and len(ours & theirs) >= max(2, len(ours) / 20):
-                self._say(
-                    f"The ranks' copies of {name} overlap without being equal: rank {rank} has "
+                raise SyncError(
+                    f"{call_site()}: the ranks' copies of {name} overlap without being equal: rank {rank} has "
                     f"{len(ours & theirs) / len(ours):.0%} of rank {leader}'s rows. {_ADVICE}"
                 )
-                return
 
     def compare_variables(self, variables: Mapping[str, Any]) -> None:
         """A collective. Look for two variables that divide the same rows, in another way on each rank."""
@@ -88,8 +87,9 @@ class Overlaps:
             for trained, held in permutations(sorted(differing, key=lambda name: -first[name][0]), 2):
                 four = [ours[trained], ours[held], theirs[trained], theirs[held]]
                 if all(four) and _divide_differently(*_comparable(*four)):  # type: ignore[arg-type]
-                    self._say(f"`{trained}` on rank {rank} overlaps `{held}` on rank {leader}. {_ADVICE}")
-                    return
+                    raise SyncError(
+                        f"{call_site()}: `{trained}` on rank {rank} overlaps `{held}` on rank {leader}. {_ADVICE}"
+                    )
 
 
 def _divide_differently(a: set[int], b: set[int], other_a: set[int], other_b: set[int]) -> bool:

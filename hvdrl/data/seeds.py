@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hvdrl.base.frames import call_site, user_frames
+from hvdrl.base.frames import call_site
 from hvdrl.base.messages import log
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.data import streams
+from hvdrl.data.given import GivenSeeds, site
 from hvdrl.data.ledger import Ledger
 from hvdrl.data.streams import Stream, derive
 from hvdrl.host import trial
@@ -23,7 +24,7 @@ from hvdrl.host import trial
 T = TypeVar("T")
 
 # For the process, so that a script gets the same numbers from one job as from a job for each training.
-_ledger = Ledger()
+ledger = Ledger()
 
 
 def _entropy() -> bytes:
@@ -38,91 +39,110 @@ class Seeds:
     def __init__(self, group: Group, state: JobState) -> None:
         """A collective."""
         self.in_child = False
-        self.lent = 0
+        self.sharing = 0
         """How many blocks of `shared` are open."""
         self._group = group
+        self._given = GivenSeeds(group)
+        self._searched = False
         self._state = state
-        self._early: list[Stream] | None = None  # During a pause: the streams that were seeded alike.
+        self._held: list[Stream] | None = None  # During a pause: the streams that were seeded alike.
         self._seeded_vector_envs: set[int] = set()
         self._fresh = WeakIdKeyDictionary()
         self._fresh_count = 0
-        self._draws: Counter[bytes] = Counter()
-        _ledger.add(streams.global_streams())
-        own = (_ledger.lead(), _entropy(), time.time_ns()) if group.rank == 0 else None
+        self._draws: Counter[int] = Counter()
+        ledger.add(streams.global_streams())
+        own = (ledger.lead(), _entropy(), time.time_ns()) if group.rank == 0 else None
         leaders, self._entropy, self.opened_ns = group.broadcast("share the random streams", own, True)
         if group.rank:
-            _ledger.follow({name: states for name, states in leaders.items() if name < 0})
+            ledger.follow({name: states for name, states in leaders.items() if name < 0})
 
     @property
     def apart(self) -> bool:
         """Whether a seed that is given now should lead to this rank's own numbers."""
-        return self._state.training and not self.lent and self._early is None
+        return self._state.training and not self.sharing and self._held is None
 
-    def part(self, found: Iterable[Stream], search: bool) -> None:
-        """Each rank goes its own way, with these streams too. A `search` of the heap takes about 0.1 s."""
-        _ledger.add([*(streams.existing() if search else ()), *found])
-        _ledger.part(self._group.rank)
-        self._early, self._fresh_count = None, 0
+    def part(self, found: Iterable[Stream]) -> None:
+        """Each rank goes its own way, with these streams too. The first time, the heap is searched for others."""
+        ledger.add([*(() if self._searched else streams.existing()), *found])
+        ledger.part(self._group.rank)
+        self._held, self._fresh_count, self._searched = None, 0, True
         self._fresh.clear()
+        self._given.forget_training()
 
-    def rewind(self) -> None:
-        """Come together at the numbers that the ranks had when they parted. It waits for no other rank."""
+    def compare(self) -> None:
+        """A collective, which shows whether the seeds since the last one differ between ranks."""
+        ledger.take_in(self._given.compare(), self._group.rank)
+
+    def spare_unused(self, wanted: bool) -> None:
+        """A collective, in a training whose end no call will show. See `Ledger.spare`."""
+        own = ledger.unused() if wanted and self._group.rank == 0 else None
+        if names := self._group.gather("find the unused streams", own).get(0):
+            ledger.spare(names, self._group.rank)
+
+    def move_on(self) -> None:
+        """Come together at new numbers. It waits for no other rank."""
         self.end_pause()
-        _ledger.rewind()
+        ledger.move_on()
 
     def reunite(self) -> None:
         """A collective. Come together at rank 0's numbers."""
-        self._early = None
-        own = (_ledger.lead(), self._draws) if self._group.leads else None
+        self._held = None
+        own = (ledger.lead(), self._draws) if self._group.leads else None
         leaders, self._draws = self._group.broadcast("share the random streams", own)
         if not self._group.leads:
-            _ledger.follow(leaders)
+            ledger.follow(leaders)
 
     def pause(self) -> None:
         """In a training: take seeds as they are given until `end_pause`. The other streams stay apart."""
-        if self._early is None:
-            self._early = []
+        if self._held is None:
+            self._held = []
 
     def end_pause(self) -> None:
-        early, self._early = self._early, None
+        early, self._held = self._held, None
         if early is not None:
-            _ledger.part(self._group.rank, early)
+            ledger.part(self._group.rank, early)
 
     def seed(
-        self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], own: bool = False
+        self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], owner: object
     ) -> T:
-        """Call `apply` with what the seed should be. `seeded` names the streams that it starts.
-
-        A seed that is `own` was computed from the rank, and stays as it is.
-        """
+        """Call `apply` with what the seed should be. `seeded` names the streams that it starts for the `owner`."""
         if seed is None and self.in_child:  # Forked siblings would all count alike.
             return apply(None)
-        if own:
-            log.debug("seeds: the seed at %s is left as it is, since that code knows of ranks", call_site())
         result = apply(self.unseeded() if seed is None else seed)
-        commons = [streams.state(stream) for stream in seeded(result)]
-        if self.apart and not own and (seed is None or self._group.rank):
+        started = list(seeded(result))
+        commons = [streams.state(stream) for stream in started]
+        is_task = seed is not None and self.apart and self._given.is_repeated(seed, started, owner)
+        if is_task and any(stream in streams.global_streams(False) for stream in started):
+            self.pause()  # Or the rest of the training would draw alike too.
+        differs = seed is not None and not is_task and self._given.differs(seed, started)
+        if is_task or differs:
+            log.debug("seeds: the seed at %s is left as it is", call_site())
+        elif self.apart and (seed is None or self._group.rank):
             result = apply(None if seed is None else derive(seed, self._group.rank))
         for stream, common in zip(seeded(result), commons, strict=True):
-            _ledger.seeded(stream, common, self.apart, own)
-            if self._early is not None:
-                self._early.append(stream)
+            ledger.seeded(stream, common, self.apart, differs)
+            if self._held is not None:
+                self._held.append(stream)
         return result
 
-    def adopt(self, stream: Stream, own: bool = False) -> None:
+    def adopt(self, stream: Stream) -> None:
         """Take in a stream that was seeded out of hvdrl's sight."""
-        if stream not in _ledger:
-            _ledger.seeded(stream, streams.state(stream), left_alone=own)
-            if self._early is not None:
-                self._early.append(stream)
+        if stream not in ledger:
+            state = streams.state(stream)
+            has_seed = not isinstance(stream, torch._C.Generator)  # torch's get theirs after they are made.
+            ledger.seeded(
+                stream, state, left_alone=has_seed and self._given.differs(streams.name_of(state), [stream])
+            )
+            if self._held is not None:
+                self._held.append(stream)
             elif self.apart:
-                _ledger.part(self._group.rank, [stream])
+                ledger.part(self._group.rank, [stream])
 
     def for_rank(self, seed: Any) -> Any:
         """What a seed should be on this rank, for a generator that is out of reach."""
-        return (
-            derive(seed, self._group.rank) if self.apart and self._group.rank and seed is not None else seed
-        )
+        if seed is None or not (self.apart and self._group.rank) or self._given.is_repeated(seed, [], None):
+            return seed
+        return derive(seed, self._group.rank)
 
     def for_workers(self, envs: Any, seed: Any) -> Any:
         """The same for a vector environment's `reset`. Its workers may have started before training did."""
@@ -143,36 +163,34 @@ class Seeds:
             return None
         self._fresh[owner] = True
         self._fresh_count += 1
-        origin = streams.name_of(_ledger.common(torch.default_generator))
+        origin = streams.name_of(ledger.common(torch.default_generator))
         return derive([origin, self._fresh_count], self._group.rank, 31)
 
     def unseeded(self) -> int:
         """A seed in place of none, which is the same on every rank."""
-        return int.from_bytes(self.chance(4), "little")
+        return int.from_bytes(self.shared_bytes(4), "little")
 
-    def chance(self, count: int) -> bytes:
+    def shared_bytes(self, count: int) -> bytes:
         """Random bytes that are the same on every rank.
 
         Draws are counted for each call stack, so those that one rank makes alone do not shift the others.
         """
-        stack = repr([(frame.f_code.co_name, frame.f_lineno) for frame in user_frames()]).encode()
-        place = hashlib.blake2s(stack).digest()
-        self._draws[place] += 1
-        return hashlib.shake_256(self._entropy + place + str(self._draws[place]).encode()).digest(count)
+        self._draws[place := site()] += 1
+        return hashlib.shake_256(self._entropy + f"{place} {self._draws[place]}".encode()).digest(count)
 
     @contextmanager
     def alike(self, stream: Stream) -> Iterator[None]:
         """Inside, this stream gives the same numbers on every rank. It waits for no other rank."""
-        if not self._state.training or self.lent or self._state.suspended or stream in (self._early or ()):
+        if not self._state.training or self.sharing or self._state.suspended or stream in (self._held or ()):
             yield
             return
         log.debug("seeds: the split at %s is drawn alike on all ranks", call_site())
-        own, common = streams.state(stream), _ledger.common(stream)
+        own, common = streams.state(stream), ledger.common(stream)
         streams.set_state(stream, common)
         try:
             yield
         finally:
-            _ledger.advance(stream, streams.state(stream))
+            ledger.advance(stream, streams.state(stream))
             if streams.name_of(own) != streams.name_of(common):
                 streams.set_state(stream, own)
 
@@ -180,24 +198,24 @@ class Seeds:
     def shared(self) -> Iterator[None]:
         """A collective. Inside, every rank draws from rank 0's streams. Afterwards each goes on with its own."""
         own = self._borrow()
-        self.lent += 1
+        self.sharing += 1
         try:
             yield
         finally:
-            self.lent -= 1
-            if self._state.training and not self.lent:
+            self.sharing -= 1
+            if self._state.training and not self.sharing:
                 for stream, state in own:
                     streams.set_state(stream, state)
 
     @contextmanager
-    def unobserved(self) -> Iterator[None]:
+    def alike_afterwards(self) -> Iterator[None]:
         """A collective, around work that the ranks do not all do, after which they must still draw alike."""
         yield
-        together = not self._state.training or self.lent
+        together = not self._state.training or self.sharing
         if self._group.all("share the random streams", together, everyone=True):
             self._borrow()
 
     def _borrow(self) -> list[tuple[Stream, Any]]:
-        own = (_ledger.read(), self._draws) if self._group.rank == 0 else None
+        own = (ledger.read(), self._draws) if self._group.rank == 0 else None
         leaders, self._draws = self._group.broadcast("share the random streams", own, everyone=True)
-        return _ledger.borrow(leaders) if self._group.rank else []
+        return ledger.borrow(leaders) if self._group.rank else []

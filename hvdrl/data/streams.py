@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random._generator import Generator
 from numpy.random.mtrand import RandomState
 from torch._C import Generator as TorchGenerator
+
+from hvdrl.base.objects import with_subclasses
 
 Stream = np.random.BitGenerator | RandomState | random.Random | TorchGenerator
 
@@ -89,13 +92,21 @@ def of(generator: Any) -> Stream:
     return getattr(generator, "bit_generator", generator)
 
 
-def existing(gpu: bool = True) -> list[Stream]:
+def existing() -> list[Stream]:
     """Every generator that the garbage collector knows, which is all but plain `torch.Generator`s."""
-    kinds = (np.random.BitGenerator, RandomState, TorchGenerator)
-    found = instances([random.Random, *(kind for base in kinds for kind in with_subclasses(base))])
-    found += global_streams(gpu)  # `gc.freeze()` hides what exists by then.
+    bases = (np.random.BitGenerator, RandomState, TorchGenerator)
+    kinds = {id(random.Random), *(id(kind) for base in bases for kind in with_subclasses(base))}
+    things = gc.get_objects()  # There may be millions, so no Python runs for each.
+    found = list(compress(things, map(kinds.__contains__, map(id, map(type, things)))))
+    found += global_streams()  # `gc.freeze()` hides what exists by then.
     inner = {id(stream._bit_generator) for stream in found if isinstance(stream, RandomState)}
     return [stream for stream in found if id(stream) not in inner]
+
+
+def among(things: Iterable[Any]) -> list[Stream]:
+    """The streams of those that are generators."""
+    kinds = (Generator, RandomState, TorchGenerator)
+    return [of(thing) for thing in things if issubclass(type(thing), kinds) or type(thing) is random.Random]
 
 
 def global_streams(gpu: bool = True) -> list[Stream]:
@@ -105,18 +116,6 @@ def global_streams(gpu: bool = True) -> list[Stream]:
         index = torch.cuda.current_device()  # It starts CUDA, which makes the generators.
         found.append(torch.cuda.default_generators[index])
     return found
-
-
-def instances(kinds: Iterable[type]) -> list[Any]:
-    """Of exactly these types. A process holds millions of objects, so no Python runs for each."""
-    things = gc.get_objects()
-    return list(compress(things, map(set(map(id, kinds)).__contains__, map(id, map(type, things)))))
-
-
-def with_subclasses(kind: type) -> list[type]:
-    """The class and all that derive from it, however deep."""
-    children: list[type] = type.__subclasses__(kind)
-    return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
 def state(stream: Stream) -> Any:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from tabulate import tabulate
+
 from hvdrl.experiment.results import Results, Row
 
 _LATEX = {
@@ -21,10 +23,7 @@ _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
 
 def as_text(results: Results) -> str:
     """For a terminal."""
-    cells = _cells(results, _visible)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([*lines, *map(_visible, results.notes)]) + "\n"
+    return "\n".join([_table(_cells(results, _visible), "plain"), *map(_visible, results.notes)]) + "\n"
 
 
 def as_markdown(results: Results) -> str:
@@ -33,9 +32,7 @@ def as_markdown(results: Results) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", _visible(text))
 
-    header, *rows = _cells(results, escaped)
-    lines = [f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows)]
-    return "".join(lines) + "".join(f"\n{escaped(note)}\n" for note in results.notes)
+    return "\n\n".join([_table(_cells(results, escaped), "github"), *map(escaped, results.notes)]) + "\n"
 
 
 def as_latex(results: Results) -> str:
@@ -44,19 +41,9 @@ def as_latex(results: Results) -> str:
     def escaped(text: str) -> str:
         return "".join(_LATEX.get(sign, sign) for sign in _visible(text))
 
-    header, *rows = _cells(results, escaped, number=lambda text: f"${text}$")
-    head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
-    columns = "l" * len(results.names) + "rrr"
-    lines = [
-        rf"\begin{{tabular}}{{{columns}}}",
-        r"\hline",
-        head,
-        r"\hline",
-        *body,
-        r"\hline",
-        r"\end{tabular}",
-    ]
-    return "\n".join([*lines, *(f"% {_visible(note)}" for note in results.notes)]) + "\n"
+    cells = _cells(results, escaped, number=lambda text: f"${text}$")
+    table = _table(cells, "latex_raw", colalign=["left"] * len(results.names) + ["right"] * 3)
+    return "\n".join([table, *(f"% {_visible(note)}" for note in results.notes)]) + "\n"
 
 
 def as_csv(results: Results) -> str:
@@ -106,6 +93,10 @@ def draw(results: Results, path: Path) -> None:
         scores.set_yticks(range(len(results.rows)), [_label(results, row) for row in results.rows])
         figure.suptitle("Interquartile means, with 95% bootstrap intervals")
         figure.savefig(path, dpi=100)
+
+
+def _table(cells: list[list[str]], form: str, colalign: list[str] | None = None) -> str:
+    return tabulate(cells, "firstrow", form, disable_numparse=True, colalign=colalign)
 
 
 def _label(results: Results, row: Row) -> str:

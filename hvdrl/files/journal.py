@@ -4,11 +4,11 @@ Between two collectives rank 0 may be ahead. Another rank that saw its changes w
 about to make, or number its log file after rank 0's. So until the next collective it is shown the earlier state.
 """
 
-import json
+import marshal
 import os
+import posix
 import shutil
 import stat
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,21 +20,21 @@ ALONE = -2
 SMALL = 4 << 20
 """Up to this size, a file is copied where that makes a view exact."""
 _IMAGES_PER_ROUND, _BYTES_PER_ROUND = 256, 32 << 20
+_NONE: dict[str, "Change"] = {}
 
 
 class Change(NamedTuple):
-    """One line of the journal."""
+    """One entry of the journal."""
 
     path: str
     round: int
     """How many collectives came before it."""
-    time: float
     existed: bool
-    size: int | None = None
+    size: int | None
     """Of the file that was appended to."""
-    image: str | None = None
-    """Where the earlier content is kept, if it could be."""
-    tree: bool = False
+    image: str | None
+    """Where the earlier content is, if that is known."""
+    tree: bool
     """Whether all that lies under the path counts as changed too."""
 
 
@@ -46,16 +46,18 @@ class JournalWriter:
         self._descriptor = os.open(f"{folder}/journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         self._round = self._count = self._copied = 0
 
-    def note(self, path: str, round: int, loses: str = "", tree: bool = False) -> None:
+    def note(
+        self, path: str, round: int, loses: str = "", tree: bool = False, moves_to: str | None = None
+    ) -> None:
         """Before the change. The file `loses` its "end" to an append, its "content", or its "name"."""
         try:
-            found = os.lstat(path)
+            found = posix.lstat(path)
         except OSError:
             found = None
-        image = self._keep(path, found, round, loses) if found and loses and round >= 0 else None
+        image = self._keep(path, found, round, loses) or moves_to if found and loses and round >= 0 else None
         size = found.st_size if found and loses == "end" else None
-        change = Change(path, round, time.time(), found is not None, size, image, tree)
-        os.write(self._descriptor, json.dumps(change).encode() + b"\n")
+        entry = marshal.dumps((path, round, found is not None, size, image, tree))
+        os.write(self._descriptor, len(entry).to_bytes(2, "big") + entry)
 
     def drop_images(self) -> None:
         """After a collective. One may be a link that keeps a large file's space in use."""
@@ -71,9 +73,9 @@ class JournalWriter:
             self.drop_images()
             self._round = round
         self._count += 1
-        image = f"{self._images}/{self._count}"
         if self._count > _IMAGES_PER_ROUND:
             return None
+        image = f"{self._images}/{self._count}"
         with suppress(OSError):  # The other ranks then see the disk as it is.
             os.makedirs(self._images, exist_ok=True)
             if stat.S_ISDIR(found.st_mode):
@@ -91,9 +93,9 @@ class Journal:
 
     def __init__(self, folder: str) -> None:
         path = f"{folder}/journal"
-        self.exists = os.path.exists(path)
-        self.made: dict[str, float] = {}
-        """The paths that rank 0 has created as another rank may too, and when."""
+        self.folder, self.exists = folder, os.path.exists(path)
+        self.made: set[str] = set()
+        """The paths that rank 0 has created as another rank may too."""
         self.trees: set[str] = set()
         self._descriptor = os.open(path if self.exists else os.devnull, os.O_RDONLY)
         self._offset = 0
@@ -101,28 +103,29 @@ class Journal:
 
     def find(self, path: str) -> Change | None:
         """The first change of the latest round that has one."""
-        folder, name = os.path.split(path)
+        folder, _, name = path.rpartition("/")
         return self.in_folder(folder).get(name)
 
     def in_folder(self, folder: str) -> dict[str, Change]:
-        self.catch_up()
-        return self._folders.get(folder, {})
-
-    def catch_up(self) -> None:
-        while data := os.pread(self._descriptor, 1 << 16, self._offset).rpartition(b"\n")[0]:
-            self._offset += len(data) + 1
-            for line in data.splitlines():
-                self._add(Change(*json.loads(line)))
+        while len(data := os.pread(self._descriptor, 1 << 14, self._offset)) > 2 and self._add(data):
+            pass
+        return self._folders.get(folder, _NONE)
 
     def close(self) -> None:
         os.close(self._descriptor)
 
-    def _add(self, change: Change) -> None:
-        folder, name = os.path.split(change.path)
-        known = self._folders.setdefault(folder, {})
-        if name not in known or known[name].round != change.round:
-            known[name] = change
-        if not change.existed and change.round != ALONE:
-            self.made[change.path] = change.time
-        if change.tree:
-            self.trees.add(change.path)
+    def _add(self, data: bytes) -> bool:
+        """Returns whether there was a whole entry."""
+        start, offset = 0, self._offset
+        while (end := start + 2 + int.from_bytes(data[start : start + 2], "big")) <= len(data):
+            change, start = Change._make(marshal.loads(data[start + 2 : end])), end
+            folder, _, name = change.path.rpartition("/")
+            known = self._folders.setdefault(folder, {})
+            if name not in known or known[name].round != change.round:
+                known[name] = change
+            if not change.existed and change.round != ALONE:
+                self.made.add(change.path)
+            if change.tree:
+                self.trees.add(change.path)
+        self._offset = offset + start
+        return start > 0

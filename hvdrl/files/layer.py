@@ -1,148 +1,125 @@
-"""Empties a rank's layer as the verdicts say. It needs only the disk, so it also serves a rank that is dead."""
+"""A rank's layer: a folder that mirrors the real paths, and holds what the rank has written.
+
+It also holds placeholders for real files: links to them, and copies that nothing has changed. Each shows on the disk
+that it is one, so that all of the rank's processes can tell.
+"""
 
 import errno
 import filecmp
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 
-import psutil
+from hvdrl.files import holders
+from hvdrl.files.below import exists
+from hvdrl.files.journal import SMALL
+from hvdrl.files.scope import within
 
-from hvdrl.base.messages import log
-from hvdrl.files import holders, verdicts
-from hvdrl.files.clock import without_time
-from hvdrl.files.overlay import Notes
-from hvdrl.files.scope import upwards, within
-from hvdrl.files.verdicts import Claim, Verdict
+_BILLION = 10**9
 
 
 class Layer:
     """The folder `root`, which holds a path of the script's at `root + path`."""
 
-    def __init__(self, root: str, notes: Notes) -> None:
-        self.root = root
-        self.aside: dict[str, Verdict] = {}
-        """These stay in the layer, where the rank can use them, until the job ends."""
-        self._notes = notes
-        self._started = psutil.Process().create_time()
+    def __init__(self, aside: str, start: str) -> None:
+        """What has no other place ends up in `aside`, under its path from `start`."""
+        self.aside, self.root = aside, f"{aside}-view"
+        self.kept: list[str] = []
+        self._start = start
 
-    def claims(self) -> list[Claim]:
-        """Each folder comes before what it holds."""
-        return list(self._claims(""))
+    def copy_in(self, path: str, source: str) -> None:
+        """As a placeholder. The nanoseconds of its time say so, until something writes to it or renames it."""
+        shutil.copy2(source, own := self.root + path)
+        os.utime(own, ns=(0, os.stat(own).st_mtime_ns // _BILLION * _BILLION + _mark(path)))
 
-    def apply(self, decided: Mapping[str, Verdict], drops: bool, final: bool) -> None:
-        """Without `drops`, the rank goes on reading its own copies."""
-        held = holders.held(self.root) if decided else set()
-        for path, verdict in decided.items():
-            own = self.root + path
-            if not os.path.lexists(own):
-                continue
-            if verdict.kind == "copy" and path in self._notes.shares and not _same(own, path):
-                verdict = Verdict("clash")
-            log.debug("files: %s is %s", path, _MEANINGS[verdict.kind])
-            if verdict.kind in ("twin", "clash"):
-                self.aside[path] = verdict
-            elif verdict.kind == "own":
-                self._put_in_place(path, stays=own in held and not final)
-            else:
-                self._notes.copies.add(path)
-                if final or (drops and own not in held and verdict.signature == verdicts.signature(path)):
-                    self._drop(path, verdict, final)
-        for path in reversed(list(decided)) if drops else ():
-            if _is_folder(self.root + path) and path not in self.aside and os.path.isdir(path):
-                self._prune(path, held)
+    def is_placeholder(self, path: str) -> bool:
+        if os.path.islink(own := self.root + path):
+            return os.readlink(own) == path
+        return os.stat(own).st_mtime_ns % _BILLION == _mark(path)
 
-    def put_aside(self, folder: str, start: str) -> list[str]:
-        """At the end. Move what has no place, and is no duplicate, into that folder. Returns those files' paths."""
-        kept = []
-        for path, verdict in self.aside.items():
-            for file in self._files(path):
-                counterpart = (verdict.other or path) + file[len(path) :]
-                if not (verdict.other and verdicts.is_event_file(file)) and not _same(
-                    self.root + file, counterpart
-                ):
-                    inner = file.removeprefix(start.rstrip("/")) if within(file, start) else file
-                    _move(self.root + file, folder + inner)
-                    kept.append(file)
-        return kept
-
-    def _claims(self, folder: str) -> Iterator[Claim]:
-        for entry in sorted(os.scandir(self.root + folder), key=lambda entry: entry.name):
-            path = f"{folder}/{entry.name}"
-            if path in self.aside:
-                continue
-            with suppress(FileNotFoundError):  # A child of the rank has removed it.
-                made = self._notes.born.get(path) or entry.stat(follow_symlinks=False).st_mtime
-                is_own = path in self._notes.shares
-                timeless = None if is_own else without_time(entry.name, (self._started, made))
-                yield Claim(path, entry.is_dir(follow_symlinks=False), timeless, path in self._notes.mine)
-                if entry.is_dir(follow_symlinks=False):
-                    yield from self._claims(path)
-
-    def _files(self, path: str) -> list[str]:
-        if not _is_folder(self.root + path):
-            return [path] if os.path.lexists(self.root + path) else []
-        return [file for name in os.listdir(self.root + path) for file in self._files(f"{path}/{name}")]
-
-    def _put_in_place(self, path: str, stays: bool) -> None:
-        if _is_folder(self.root + path):
-            os.makedirs(path, exist_ok=True)
+    def walk(self, top: str = "") -> Iterator[tuple[str, bool]]:
+        """Each path, and whether it is a folder. A folder comes after what it holds."""
+        if not os.path.isdir(self.root + top) or os.path.islink(self.root + top):
+            yield from [(top, False)] * exists(self.root + top)
             return
-        _move(self.root + path, path if os.path.islink(self.root + path) else os.path.realpath(path), stays)
-        self._notes.mine.add(path)
-        self._notes.shares.discard(path)
-        self._notes.extended.discard(path)
+        with suppress(FileNotFoundError):  # A child of the rank has removed it.
+            for name in os.listdir(self.root + top):
+                yield from self.walk(f"{top}/{name}")
+        yield from [(top, True)] * bool(top)
 
-    def _drop(self, path: str, verdict: Verdict, final: bool) -> None:
+    def is_copy(self, path: str, of_lines: bool = False) -> bool:
+        """Whether the real file has all that this one has."""
         own = self.root + path
-        if final and verdict.signature and not os.path.lexists(path):
-            # This host does not see rank 0's disk. An exclusive open spares the file if it is only slow to.
-            if _is_folder(own):
-                os.makedirs(path, exist_ok=True)
-            elif os.path.isfile(own):
-                with suppress(FileExistsError), open(path, "xb") as target, open(own, "rb") as file:
-                    shutil.copyfileobj(file, target)
-        if not _is_folder(own) and (final or path not in self._notes.extended):
-            os.unlink(own)
-            self._notes.shares.discard(path)
+        if self.is_placeholder(path):
+            return True
+        if os.path.islink(own):
+            return os.path.islink(path) and os.readlink(own) == os.readlink(path)
+        if not (os.path.isfile(own) and os.path.getsize(own)):  # Empty, or a pipe or a socket.
+            return True
+        if of_lines and os.path.isfile(path):
+            with open(own, "rb") as ours, open(path, "rb") as real:
+                return set(ours) <= set(real)
+        filecmp.clear_cache()
+        return os.path.isfile(path) and filecmp.cmp(own, path, shallow=False)
 
-    def _prune(self, path: str, held: set[str]) -> None:
-        own = self.root + path
-        if not any(own in upwards(busy) for busy in held):
-            if os.getcwd() == own:
-                os.chdir(path)
-            with suppress(OSError):  # It is not empty.
-                os.rmdir(own)
+    def share_space(self, path: str) -> None:
+        """With rank 0's file, if this is a large copy of it, such as a checkpoint."""
+        with suppress(OSError):  # It has gone, or is on another file system.
+            found = os.lstat(own := self.root + path)
+            if (
+                found.st_size > SMALL
+                and found.st_nlink == 1
+                and self.is_copy(path)
+                and own not in holders.held(own)
+            ):
+                os.link(path, link := f"{self.root}.link")
+                os.replace(link, own)
+
+    def put_in_place(self, path: str) -> None:
+        if os.path.isdir(own := self.root + path) and not os.path.islink(own):
+            os.makedirs(path, exist_ok=True)
+        else:
+            move(own, path if os.path.islink(own) else os.path.realpath(path))
+
+    def retire(self, path: str, of_lines: bool = False) -> None:
+        """Take a file out of the rank's view. Unless it is a copy, it is kept."""
+        with suppress(FileNotFoundError):
+            if self.is_copy(path, of_lines):
+                os.unlink(self.root + path)
+            else:
+                move(self.root + path, unused(self.place_aside(path)))
+                self.kept.append(path)
+
+    def place_aside(self, path: str) -> str:
+        return self.aside + (
+            path.removeprefix(self._start.rstrip("/")) if within(path, self._start) else path
+        )
 
 
-_MEANINGS = {
-    "copy": "a copy of another rank's",
-    "own": "this rank's own, and is put in place",
-    "twin": "named from the clock, as one of rank 0's is, and is kept aside",
-    "clash": "written by something else too, and is kept aside",
-}
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _same(first: str, second: str) -> bool:
-    return os.path.isfile(first) and os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
-
-
-def _move(source: str, target: str, stays: bool = False) -> None:
-    """A file that `stays` is still being written, so across file systems only its present content goes."""
+def move(source: str, target: str) -> None:
+    """This process's handles on it go along."""
     os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
         os.replace(source, target)
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        partial = f"{target}.hvdrl-{os.getpid()}"
-        shutil.copy2(source, partial, follow_symlinks=False)
+        shutil.copy2(source, partial := f"{target}.hvdrl-{os.getpid()}", follow_symlinks=False)
         os.replace(partial, target)
-        if not stays:
-            holders.redirect(source, target)
-            os.unlink(source)
+        holders.redirect(source, target)
+        os.unlink(source)
+
+
+def unused(path: str) -> str:
+    """The path, with a number after it if it is taken."""
+    number, found = 1, path
+    while exists(found):
+        number += 1
+        found = f"{path}.{number}"
+    return found
+
+
+def _mark(path: str) -> int:
+    return zlib.crc32(os.fsencode(path)) % (_BILLION - 1) + 1

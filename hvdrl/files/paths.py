@@ -1,12 +1,13 @@
 """Between a view, which takes absolute text, and a script, which gives paths in any form."""
 
 import os
+import posix
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from hvdrl.files.links import Links
-from hvdrl.files.scope import thread, untouched
-from hvdrl.files.view import Mode, View
+from hvdrl.files.scope import ASIDE, thread, untouched
+from hvdrl.files.view import CLOSED, Mode, View
 from hvdrl.host import trial
 
 T = TypeVar("T")
@@ -39,22 +40,23 @@ class Paths:
 
     def meant(self, given: Any, folder: int | None = None) -> str | None:
         """The absolute path, or None for what the view leaves alone. `folder` is a descriptor."""
-        if thread.untouched or not isinstance(given, (str, bytes, os.PathLike)):
+        view = self.view
+        if thread.untouched or view.flags[CLOSED]:
             return None
-        with untouched():
-            try:
-                path = os.fsdecode(given)
-                base = "/" if path.startswith("/") else os.getcwd() if folder is None else _path_of(folder)
-            except (OSError, TypeError):  # The real call raises that too.
-                return None
-            if not path or "\0" in path or not self.view.is_open():
-                return None
-            path = self.view.meant(os.path.normpath(os.path.join(base, path)).replace("//", "/"))
-            return path if self.view.scope.covers(path) else None
+        try:
+            path = given if type(given) is str else os.fsdecode(given)
+            if path[0] != "/":
+                base = posix.getcwd() if folder is None else posix.readlink(f"/proc/self/fd/{folder}")
+                path = f"{base}/{path}"
+        except (OSError, TypeError, IndexError):  # It is a descriptor, or the real call raises too.
+            return None
+        if "/." in path or "//" in path or path[-1] == "/":
+            path = view.meant(os.path.normpath(path).replace("//", "/"))
+        return path if "\0" not in path and view.scope.covers(path) else None
 
     def given(self, given: Any, meant: str, real: str) -> Any:
         """The real path, in the form of the given one."""
-        if real == meant and not (self._layered and self._is_in_layer(given)):
+        if real == meant and not (self._layered and self.in_layer(given)):
             return given
         return os.fsencode(real) if isinstance(os.fspath(given), bytes) else real
 
@@ -100,10 +102,6 @@ class Paths:
                 return function(path)
         return function(path)  # Opening a pipe may block.
 
-    def _is_in_layer(self, given: Any) -> bool:
-        path = os.path.abspath(os.fsdecode(given))
-        return self.view.meant(path) != path
-
-
-def _path_of(descriptor: int) -> str:
-    return os.readlink(f"/proc/self/fd/{descriptor}")
+    def in_layer(self, given: Any) -> bool:
+        path = given if type(given) is str else os.fsdecode(given)
+        return ASIDE in path or (path[0] != "/" and ASIDE in posix.getcwd())

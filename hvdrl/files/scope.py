@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 from pathlib import Path
 
 _SYSTEM = ("/dev", "/proc", "/sys", "/run/user")
@@ -14,37 +14,39 @@ _CACHES = (
     "XDG_CACHE_HOME TORCH_HOME HF_HOME TRITON_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TORCH_EXTENSIONS_DIR "
     "NUMBA_CACHE_DIR MPLCONFIGDIR"
 )
-_SHARED = re.compile(r"/(\.cache|\.git|__pycache__|(site|dist)-packages)(/|$)|\.lock$")
+ASIDE = ".hvdrl-aside"
+"""In the folder where the job started. It holds what the ranks above 0 write."""
+_SHARED = re.compile(r"/(\.hvdrl-aside|\.cache|\.git|__pycache__|(site|dist)-packages)(/|$)|\.lock$")
 _TEMPORARY = re.compile(r"tmp\w{8}|torchinductor_|torch_extensions$|ray$|pymp-|ompi\.|hvdrl-|\.")
 
-_declared: set[str] = set()
+_TELLING = (".lock", "-packages", "__pycache__")
+
+declared: set[str] = set()
+"""What this process writes as it would without hvdrl: files, and folders with all that is in them."""
+silenced: set[str] = set()
+"""The folders of loggers that record nothing on this rank. Each stands for one of rank 0's, whatever its name."""
 
 
 class _Thread(threading.local):
-    untouched = False
+    untouched = 0
 
 
 thread = _Thread()
 
 
-@contextmanager
-def untouched() -> Iterator[None]:
-    """Inside, this thread's calls reach the real file system, and nothing notes them."""
-    before, thread.untouched = thread.untouched, True
-    try:
-        yield
-    finally:
-        thread.untouched = before
+class untouched(ContextDecorator):
+    """Inside, this thread's calls reach the real file system, and nothing notes them. A generator is too slow here."""
 
+    def __enter__(self) -> None:
+        thread.untouched += 1
 
-def declare(path: "os.PathLike[str]") -> None:
-    """From now on, this process writes that file, or in that folder, as it would without hvdrl."""
-    _declared.add(os.path.abspath(path))
+    def __exit__(self, *error: object) -> None:
+        thread.untouched -= 1
 
 
 def is_declared(path: str) -> bool:
-    """Whether `declare` was given this path, or a folder above it."""
-    return bool(_declared) and any(place in _declared for place in upwards(path))
+    """Whether this path, or a folder above it, is among the `declared`."""
+    return bool(declared) and not declared.isdisjoint(upwards(path))
 
 
 def within(path: str, folder: str) -> bool:
@@ -70,6 +72,7 @@ class Scope:
         self._alone = tuple(f"{folder}/" for folder in (*_SYSTEM, *caches))
         self._hidden = f"{Path('~').expanduser()}/.".replace("//", "/")
         self._prefixes: tuple[str, ...] = ()
+        self._folders: dict[str, bool] = {}
 
     def note_prefix(self, prefix: str) -> None:
         """`tempfile` is about to make a name that starts so."""
@@ -77,7 +80,15 @@ class Scope:
             self._prefixes += (prefix,)
 
     def covers(self, path: str) -> bool:
-        """For an absolute path."""
+        """For an absolute path. Most names have the answer of their folder."""
+        folder, _, name = path.rpartition("/")
+        if folder == self.temporary or name[:1] == "." or name.endswith(_TELLING):
+            return self._covers(path)
+        if (found := self._folders.get(folder)) is None:
+            found = self._folders[folder] = self._covers(path)
+        return found
+
+    def _covers(self, path: str) -> bool:
         near = within(path, self.start)
         if _SHARED.search(path, len(self.start.rstrip("/")) if near else 0):
             return False

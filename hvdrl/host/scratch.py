@@ -1,14 +1,17 @@
-"""A folder of one launch's own, for Open MPI's temporary files and shared memory.
+"""A launch's temporary folders: each rank's, and one for Open MPI's temporary files and shared memory.
 
 Open MPI names those by the host and by mpirun's process id. Two containers can have both in common.
 """
 
+import glob
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hvdrl.base import environment
+from hvdrl.host.exits import SUPERVISOR
 
 _FOLDER = "_HVDRL_SCRATCH"
 _IN_MEMORY = "/dev/shm"
@@ -31,3 +34,14 @@ def rank_variables() -> dict[str, str]:
     folder = os.environ.get(_FOLDER, "")
     names = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"]
     return dict.fromkeys(names, folder) if os.path.isdir(folder) else {}
+
+
+def for_rank() -> str:
+    """A new folder, whose name tells `hvdrl run` that it is its job's."""
+    return os.path.realpath(tempfile.mkdtemp(prefix=f"hvdrl-files-{os.environ.get(SUPERVISOR, '')}-"))
+
+
+def remove_for_ranks(supervisor: str) -> None:
+    """Once every process of a launch has gone, those of its ranks on this host that were killed."""
+    for name in glob.glob(f"hvdrl-files-{supervisor}-*", root_dir=tempfile.gettempdir()):
+        shutil.rmtree(os.path.join(tempfile.gettempdir(), name), ignore_errors=True)

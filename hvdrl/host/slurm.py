@@ -38,8 +38,9 @@ class Allocation(NamedTuple):
         for _ in range(ranks - sum(taken.values())):
             node = min(taken, key=lambda node: (taken[node] + 1) / self.cores[node])
             if taken[node] >= self.cores[node]:
+                cores = sum(self.cores[node] for node in taken)
                 raise ValueError(
-                    f"-np {ranks} is more than the {sum(map(self.cores.__getitem__, taken))} cores of Slurm's job {self.job}. "
+                    f"-np {ranks} is more than the {cores} cores of Slurm's job {self.job}. "
                     "Ask for more with --cpus-per-task, or start fewer ranks."
                 )
             taken[node] += 1

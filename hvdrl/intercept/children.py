@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
+from hvdrl.base.imports import namespaces
 from hvdrl.base.patches import Patches
 from hvdrl.base.state import JobState
 from hvdrl.errors import UnsupportedError
@@ -95,13 +96,17 @@ class _Follower:
 
     def catch_up(self) -> None:
         if self._seen != self._link.partings:
-            from hvdrl.data import streams
+            from hvdrl.data import seeds, streams
             from hvdrl.sync import walk
 
             self._seen = self._link.partings
-            found = [*streams.existing(gpu=False), *walk.torch_generators(walk.visit(walk.stack_roots()))]
+            # A search of the heap would make a forked child copy all of it.
+            held = [value for names in namespaces()[1] for value in list(names.values())]
+            found = streams.among([*held, *walk.visit(walk.stack_roots()).values()])
+            found += [*streams.global_streams(gpu=False), *seeds.ledger.known()]
             for stream in {id(stream): stream for stream in found}.values():
-                streams.fork(stream, self._rank)
+                if str(getattr(stream, "device", "cpu")) == "cpu":
+                    streams.fork(stream, self._rank)
 
     def _receive(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Before the child acts on a message, which it may have been waiting for since before the parting."""

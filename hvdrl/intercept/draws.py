@@ -27,16 +27,16 @@ _TORCH_DRAWS = "rand randn randint randperm multinomial normal bernoulli rand_li
 _GLOBALS = {random: vars(random)["_inst"], np.random: np.random.mtrand._rand}
 
 
-def install(patches: Patches, notice: Callable[[], None]) -> Callable[[], None]:
+def install(patches: Patches, refresh: Callable[[], None]) -> Callable[[], None]:
     """Returns a function that also reaches what the script has imported by name since."""
 
     def looked_up(value: Any, frame: FrameType) -> Any:
         if not torch.compiler.is_compiling():
-            notice()
+            refresh()
         return value
 
-    def noticed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        notice()
+    def refreshed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        refresh()
         return original(*args, **kwargs)
 
     def rebind() -> None:
@@ -48,7 +48,7 @@ def install(patches: Patches, notice: Callable[[], None]) -> Callable[[], None]:
                 if id(value) in stand_ins:
                     patches.replace(module, name, stand_ins[id(value)])
                 elif id(value) in by_name:
-                    patches.replace(module, name, _Draw(value, patches.wrapped(value, noticed)))
+                    patches.replace(module, name, _Draw(value, patches.wrapped(value, refreshed)))
 
     stand_ins = {id(kind): stand_in for kind, stand_in in STAND_INS.items()}
     draws = {
@@ -64,7 +64,7 @@ def install(patches: Patches, notice: Callable[[], None]) -> Callable[[], None]:
     )
     _watch(patches, torch, dict.fromkeys(_TORCH_DRAWS.split(), looked_up) | {"Generator": _for_seeds})
     for name in ("randint", "randrange", "choice", "choices", "shuffle", "sample", "uniform", "gauss"):
-        patches.wrap(random.Random, name, noticed)
+        patches.wrap(random.Random, name, refreshed)
     rebind()
     return rebind
 
@@ -105,12 +105,12 @@ def _watch(patches: Patches, module: ModuleType, names: dict[str, Callable[[Any,
 class _Draw:
     """Takes the place of a function that a script has imported by name. It is saved as that function."""
 
-    def __init__(self, original: Any, noticed: Callable[..., Any]) -> None:
+    def __init__(self, original: Any, refreshed: Callable[..., Any]) -> None:
         self._original = original
-        self._noticed = noticed
+        self._refreshed = refreshed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._noticed(*args, **kwargs)
+        return self._refreshed(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self._original.__self__, self._original.__name__)

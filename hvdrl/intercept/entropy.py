@@ -25,23 +25,23 @@ def install(patches: Patches, seeding: Seeding) -> None:
     seeds = seeding.seeds
 
     def together() -> bool:
-        seeding.notice()
+        seeding.refresh()
         return not (seeds.apart or seeds.in_child or seeding.busy)
 
     def urandom(original: Callable[[int], bytes], size: int) -> bytes:
-        return seeds.chance(size) if _script_asks() and together() else original(size)
+        return seeds.shared_bytes(size) if _script_asks() and together() else original(size)
 
     def uuid1(original: Callable[..., uuid.UUID], *args: Any, **kwargs: Any) -> uuid.UUID:
         """Its time is about that at which the job opened."""
         if not (_script_asks() and together()):
             return original(*args, **kwargs)
-        time = _UUID_EPOCH + seeds.opened_ns // 100 + int.from_bytes(seeds.chance(2), "big")
+        time = _UUID_EPOCH + seeds.opened_ns // 100 + int.from_bytes(seeds.shared_bytes(2), "big")
         fields = (time & 0xFFFFFFFF) << 32 | (time >> 32 & 0xFFFF) << 16 | time >> 48
-        return uuid.UUID(bytes=fields.to_bytes(8, "big") + seeds.chance(8), version=1)
+        return uuid.UUID(bytes=fields.to_bytes(8, "big") + seeds.shared_bytes(8), version=1)
 
     def numpy_bits(original: Callable[[int], int], bits: int) -> int:
         """Every NumPy generator that gets no seed asks for these."""
-        return int.from_bytes(seeds.chance(bits // 8), "little") if together() else original(bits)
+        return int.from_bytes(seeds.shared_bytes(bits // 8), "little") if together() else original(bits)
 
     patches.wrap(os, "urandom", urandom)
     patches.wrap(random, "_urandom", urandom)

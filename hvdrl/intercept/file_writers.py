@@ -1,12 +1,13 @@
-"""The common writers that open a file outside Python: compiled libraries, and programs such as ffmpeg."""
+"""The common writers that open a file outside Python: compiled libraries."""
 
 import os
-import subprocess
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from hvdrl.base import asked
+from hvdrl.base.frames import package_of, user_frames
 from hvdrl.base.patches import Patches
 from hvdrl.files.paths import Paths, Use, mode_of_text
 
@@ -37,14 +38,17 @@ _WRITERS = [
     _Writer("cv2", "imread", 0, "filename", "read"),
 ]
 
+_KEEP_THEIR_DATABASES = frozenset({"mlflow", "optuna"})
+
 
 def install(patches: Patches, paths: Paths) -> None:
     """Give each the path that the view chooses."""
     for writer in _WRITERS:
         patches.when_imported(writer.module, partial(_wrap, patches, paths, writer))
     patches.when_imported("cv2", partial(_wrap_video_writer, patches, paths))
-    patches.when_imported("sqlite3", lambda module: patches.wrap(module, "connect", partial(_connect, paths)))
-    patches.wrap(subprocess.Popen, "__init__", partial(_start_program, paths))
+    for name in ("sqlite3", "sqlite3.dbapi2"):
+        patches.when_imported(name, lambda module: patches.wrap(module, "connect", partial(_connect, paths)))
+    patches.when_imported("torch", lambda torch: patches.wrap(torch, "from_file", partial(_map, paths)))
 
 
 def _wrap(patches: Patches, paths: Paths, writer: _Writer, module: ModuleType) -> None:
@@ -97,39 +101,18 @@ def _real(paths: Paths, given: Any, use: Use) -> Any:
     return paths.call(given, use, lambda path: path)
 
 
-def _reachable(paths: Paths, given: Any) -> Any:
-    """For a path that may be read or written. It changes only if the file, or its folder, is in the layer."""
-    if not isinstance(given, (str, os.PathLike)) or (found := paths.for_reading(given)) is given:
-        return given
-    folder = os.path.dirname(given)
-    return found if os.path.exists(given) or paths.for_reading(folder) is not folder else given
+def _map(
+    paths: Paths, original: Callable[..., Any], /, filename: Any, shared: Any = None, *a: Any, **k: Any
+) -> Any:
+    return original(_real(paths, filename, "update" if shared else "read"), shared, *a, **k)
 
 
 def _connect(paths: Paths, original: Callable[..., Any], /, database: Any, *args: Any, **kwargs: Any) -> Any:
-    """SQLite has its own locks, and the ranks may be sharing the file."""
-    is_path = not str(database).startswith(("file:", ":"))
-    return original(_reachable(paths, database) if is_path else database, *args, **kwargs)
-
-
-def _start_program(
-    paths: Paths, original: Callable[..., None], process: Any, /, args: Any, *rest: Any, **kwargs: Any
-) -> None:
-    if kwargs.get("cwd") is not None:
-        kwargs["cwd"] = paths.for_reading(kwargs["cwd"])
-    elif isinstance(args, (list, tuple)) and not kwargs.get("shell"):
-        args = [_reachable(paths, word) if _is_path(word) else word for word in args]
-        if (
-            len(args) > 2
-            and "ffmpeg" in os.path.basename(str(args[0]))
-            and _is_path(args[-1])
-            and args[-2] != "-i"
-        ):
-            args[-1] = _real(paths, args[-1], "replace")
-    original(process, args, *rest, **kwargs)
-
-
-def _is_path(word: Any) -> bool:
-    """A bare word such as `log` is rather a command."""
-    if not isinstance(word, str):
-        return isinstance(word, os.PathLike)
-    return not word.startswith("-") and "://" not in word and ("/" in word or bool(os.path.splitext(word)[1]))
+    """Ranks share a database only where each adds rows of its own, or a library sees to it that one does."""
+    if os.fsdecode(database).startswith(("file:", ":")):
+        return original(database, *args, **kwargs)
+    if asked.shard or not _KEEP_THEIR_DATABASES.isdisjoint(map(package_of, user_frames())):
+        return original(database, *args, **kwargs)
+    if os.path.exists(log := f"{os.fsdecode(database)}-wal"):  # It has the latest rows.
+        _real(paths, log, "update")
+    return original(_real(paths, database, "update"), *args, **kwargs)

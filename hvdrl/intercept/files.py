@@ -22,10 +22,10 @@ from hvdrl.base.patches import Patches, replace_everywhere
 from hvdrl.files import holders
 from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
-from hvdrl.files.scope import Scope, thread, untouched
-from hvdrl.files.view import NO_FOLDER, Recorder, View
+from hvdrl.files.scope import ASIDE, Scope, thread, untouched
+from hvdrl.files.view import Recorder, View
 from hvdrl.host.workers import OnArrival
-from hvdrl.intercept import file_writers
+from hvdrl.intercept import file_writers, programs
 from hvdrl.intercept.spawning import send_to_spawned
 
 _OPEN_ALIASES = ("_open", "_builtin_open", "bltn_open", "io_open")
@@ -89,18 +89,24 @@ def install(patches: Patches, view: View) -> None:
         **dict.fromkeys(["remove", "unlink"], partial(changes.remove, "file")),
         **dict.fromkeys(["rename", "replace"], changes.rename),
     }
+    looks = _Looks(paths)
+    wrappers |= {"listdir": looks.listdir, "scandir": looks.scandir}
     if isinstance(view, Overlay):
-        looks = _Looks(paths, view)
         wrappers |= dict.fromkeys(_LOOKING.split(), partial(looks.look, True))
         wrappers |= dict.fromkeys(["lstat", "readlink"], partial(looks.look, False))
-        wrappers |= {name: getattr(looks, name) for name in ("listdir", "scandir", "chdir", "getcwd")}
+        wrappers |= {"chdir": looks.chdir, "getcwd": looks.getcwd}
     for name, wrapper in wrappers.items():
         swap(patches, os, name, wrapper)
     swap(patches, builtins, "open", changes.open)
     patches.wrap_everywhere(shutil, "rmtree", changes.rmtree)
     patches.wrap(tempfile, "_sanitize_params", changes.temporary)
     file_writers.install(patches, paths)
-    layer = (view.numbers, view.root, view.opened) if isinstance(view, Overlay) else None
+    programs.install(patches, paths)
+    layer = (
+        (view.layer.aside, view.below.journal.folder, view.below.opened)
+        if isinstance(view, Overlay)
+        else None
+    )
     send_to_spawned(
         patches, "files", lambda: OnArrival(_install_in_child, view.folder, view.scope, view.alone, layer)
     )
@@ -124,8 +130,8 @@ def on_wipe(patches: Patches, wiped: Callable[[str, Any], None]) -> None:
     swap(patches, builtins, "open", open_file)
 
 
-def _install_in_child(folder: str, scope: Scope, alone: bool, layer: tuple[Any, ...] | None) -> None:
-    if folder == NO_FOLDER:
+def _install_in_child(folder: str | None, scope: Scope, alone: bool, layer: tuple[Any, ...] | None) -> None:
+    if folder is None:
         install(Patches(), View(folder, scope, None))
     elif os.path.isdir(folder):
         view = Overlay(folder, scope, None, *layer) if layer else Recorder(folder, scope, None)
@@ -142,7 +148,11 @@ class _Changes:
     def open(self, original: _Original, /, file: Any, mode: Any = "r", *a: Any, **k: Any) -> Any:
         if k.get("opener") or not isinstance(mode, str):  # An opener calls `os.open`.
             return original(file, mode, *a, **k)
-        return self._paths.call(file, mode_of_text(mode), lambda path: original(path, mode, *a, **k))
+        use = mode_of_text(mode)
+        opened = self._paths.call(file, use, lambda path: original(path, mode, *a, **k))
+        if use != "read" and (meant := self._paths.meant(file)):
+            self._view.appends.opened(meant, opened, mode)
+        return opened
 
     def open_descriptor(self, original: _Original, /, path: Any, flags: int, *a: Any, **k: Any) -> int:
         def call(real: Any) -> int:
@@ -221,10 +231,10 @@ class _Changes:
 
 
 class _Looks:
-    """The wrappers that only ranks above 0 have."""
+    """Rank 0 has only the listings, which leave out the other ranks' folder."""
 
-    def __init__(self, paths: Paths, view: Overlay) -> None:
-        self._paths, self._view = paths, view
+    def __init__(self, paths: Paths) -> None:
+        self._paths, self._view = paths, paths.view
 
     def look(self, follow: bool, original: _Original, /, path: Any = None, *a: Any, **k: Any) -> Any:
         if thread.untouched:
@@ -233,18 +243,31 @@ class _Looks:
         return self._paths.read(path, lambda real: original(real, *a, **k), k.get("dir_fd"), follow)
 
     def listdir(self, original: _Original, /, path: Any = None) -> Any:
-        if (meant := self._paths.meant("." if path is None else path)) is None:
-            return original(path)
-        with untouched():
-            names = self._view.names(meant)
-        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+        names = self._names("." if path is None else path)
+        return original(path) if names is None else names
 
     def scandir(self, original: _Original, /, path: Any = None) -> Any:
         folder = "." if path is None else path
-        if self._paths.meant(folder) is None:
+        if (names := self._names(folder)) is None:
             return original(path)
-        folder = os.fspath(folder)
-        return _Entries([_Entry(name, os.path.join(folder, name)) for name in self.listdir(original, folder)])
+        real = {}
+        if not self._paths.in_layer(folder):
+            with suppress(OSError):  # The real entries know their types, which saves a `stat` for each.
+                real = {entry.name: entry for entry in original(folder)}
+        for name in self._view.differing(self._paths.meant(folder) or "/"):
+            real.pop(os.fsencode(name) if isinstance(os.fspath(folder), bytes) else name, None)
+        return _Entries([real.get(name) or _Entry(name, os.path.join(folder, name)) for name in names])
+
+    def _names(self, folder: Any) -> list[Any] | None:
+        """None where the real listing will do."""
+        view, meant = self._view, self._paths.meant(folder)
+        if meant is None or (
+            meant != view.scope.start and view.is_as_on_disk(meant) and not self._paths.in_layer(folder)
+        ):
+            return None
+        with untouched():
+            names = [name for name in view.names(meant) if name != ASIDE]
+        return list(map(os.fsencode, names)) if isinstance(os.fspath(folder), bytes) else names
 
     def chdir(self, original: _Original, /, path: Any) -> None:
         original(self._paths.for_reading(path))

@@ -5,7 +5,6 @@ Each is a subclass under the name of its base. Its instances are saved as the ba
 
 import functools
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,9 @@ import torch
 from numpy.random._generator import Generator
 from numpy.random.mtrand import RandomState
 from torch._C import Generator as TorchGenerator
-from torch.utils.data import Sampler
 
 from hvdrl.base.frames import in_script
 from hvdrl.base.patches import Patches
-from hvdrl.base.source import mentions_rank
 from hvdrl.data import streams
 from hvdrl.intercept.seeds import Seeding, caller
 
@@ -38,53 +35,43 @@ class _StandsIn(type(TorchGenerator)):  # type: ignore[misc]
         return (cls.__base__ if cls in STAND_INS.values() else cls) in kind.__mro__
 
 
-def _is_own(frame: FrameType) -> bool:
-    """Whether the code knows of ranks: it adds its own to the seed, or needs one order on all to divide it."""
-    owner = frame.f_locals.get("self") if frame.f_code.co_name == "__iter__" else None
-    return (
-        mentions_rank(frame)
-        or hasattr(owner, "num_replicas")
-        or (isinstance(owner, Sampler) and hasattr(owner, "rank"))
-    )
-
-
 def _seed(stream: Any, apply: Callable[[Any], Any], seed: Any) -> Any:
     seeding = _Job.seeding
-    return seeding(apply, seed, lambda _: [stream], _is_own(caller())) if seeding else apply(seed)
+    return seeding(apply, seed, lambda _: [stream], stream) if seeding else apply(seed)
 
 
 def _adopt(stream: streams.Stream) -> None:
     if (seeding := _Job.seeding) and not (seeding.busy or streams.given.active):
-        seeding.notice()
-        seeding.seeds.adopt(stream, _is_own(caller()))
+        seeding.refresh()
+        seeding.seeds.adopt(stream)
 
 
-def _noticing(kind: Any) -> Any:
+def _refreshing(kind: Any) -> Any:
     """Have each draw look first whether the training is over."""
 
-    def noticed(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def refreshed(draw: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(draw)
         def method(*args: Any, **kwargs: Any) -> Any:
             if seeding := _Job.seeding:
-                seeding.notice()
+                seeding.refresh()
             return draw(*args, **kwargs)
 
         return method
 
     for name, found in vars(kind.__base__).items():
         if callable(found) and not name.startswith("_") and name not in NOT_DRAWS:
-            setattr(kind, name, noticed(found))
+            setattr(kind, name, refreshed(found))
     return kind
 
 
-@_noticing
+@_refreshing
 class _Generator(Generator, metaclass=_StandsIn):
     def __init__(self, bit_generator: np.random.BitGenerator) -> None:
         super().__init__(bit_generator)
         _adopt(bit_generator)
 
 
-@_noticing
+@_refreshing
 class _RandomState(RandomState, metaclass=_StandsIn):
     def __init__(self, seed: Any = None) -> None:
         super().__init__(seed)

@@ -12,15 +12,16 @@ def install(patches: Patches, touches: Touches) -> None:
     """Tell `touches` of each use."""
     plain: Any = torch.Tensor.grad
     read, write, watchers = plain.__get__, plain.__set__, touches.watchers
+    note = torch.compiler.disable(touches.note)
 
     def get(param: torch.Tensor) -> Any:
         if watchers:
-            touches.note(param)
+            note(param)
         return read(param)
 
     def put(param: torch.Tensor, value: Any = None) -> None:
         if watchers:
-            touches.note(param)
+            note(param)
         write(param, value)
 
     def patch() -> None:

@@ -1,7 +1,8 @@
 """The list of all that a job's core patches, in the groups in which the job turns them on.
 
-Some modules are not on it. `exits`, `debugger` and `trial` last until the process exits, `horovodrun` runs in the
-launcher's process and `parsers` in a sweep's probe, and `spawning` is a tool of the others.
+Some modules are not on it. `experience` is on only while something waits for it. `exits`, `debugger` and `trial` last
+until the process exits, `horovodrun` runs in the launcher's process and `parsers` in a sweep's probe, and `spawning`
+is a tool of the others.
 """
 
 from collections.abc import Callable, Iterable
@@ -89,16 +90,16 @@ def rank(
     return children.install(patches, number, state, workers)
 
 
-def chance(
-    patches: Patches, own_seeds: Seeds, notice: Callable[[], None], restart: Callable[[], None]
+def randomness(
+    patches: Patches, own_seeds: Seeds, refresh: Callable[[], None], restart: Callable[[], None]
 ) -> Callable[[], None]:
     """Random numbers are alike outside a training, and a rank's own inside. See `draws` for the result."""
-    seeding = seeds.Seeding(own_seeds, notice, restart)
+    seeding = seeds.Seeding(own_seeds, refresh, restart)
     seeds.install(patches, seeding)
     generators.install(patches, seeding)
     entropy.install(patches, seeding)
     splitters.install(patches, seeding)
-    return draws.install(patches, notice)
+    return draws.install(patches, refresh)
 
 
 def one_set_of_files(patches: Patches, view: View) -> None:
@@ -112,9 +113,9 @@ def wiped_files(patches: Patches, wiped: Wiped) -> None:
 
 
 def data(
-    patches: Patches, sharded: Loaders, statistics: Statistics, notice: Callable[[], None]
+    patches: Patches, sharded: Loaders, statistics: Statistics, refresh: Callable[[], None]
 ) -> Callable[[Iterable[Any]], None]:
     """The ranks read different samples. See `normalisers` for the result."""
     loaders.install(patches, sharded)
-    modules.before_drawing(patches, notice)
+    modules.before_drawing(patches, refresh)
     return normalisers.install(patches, statistics)

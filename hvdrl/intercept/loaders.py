@@ -1,6 +1,7 @@
-"""torch's `DataLoader`: when one is built, and where it gets its indices."""
+"""torch's `DataLoader`: when one is built, when a pass starts, and where it gets its indices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,8 +11,10 @@ from hvdrl.data.loaders import Loaders
 
 
 def install(patches: Patches, loaders: Loaders) -> None:
-    """Let `loaders` deal each pass out among the ranks."""
-    on_build(patches, loaders.note_built)
+    """Let `loaders` choose this rank's batches."""
+    patches.wrap(
+        DataLoader, "__iter__", lambda original, loader: loaders.iterate(loader, partial(original, loader))
+    )
     patches.wrap(
         DataLoader, "_index_sampler", lambda original, loader: loaders.index_sampler(loader, original(loader))
     )

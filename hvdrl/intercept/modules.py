@@ -36,13 +36,13 @@ def install(patches: Patches, discovery: Discovery) -> None:
         patches.wrap(torch.nn.init, name, initialise)
 
 
-def before_drawing(patches: Patches, notice: Callable[[], None]) -> None:
+def before_drawing(patches: Patches, refresh: Callable[[], None]) -> None:
     """Call back before any weights are drawn, which after a training are those of the next."""
 
-    def noticed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def refreshed(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            notice()
+            refresh()
         return original(*args, **kwargs)
 
     for name in _RANDOM_INITIALISERS.split():
-        patches.wrap(torch.nn.init, name, noticed)
+        patches.wrap(torch.nn.init, name, refreshed)

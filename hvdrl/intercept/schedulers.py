@@ -1,10 +1,11 @@
 """torch's learning rate schedulers, in a training whose steps each stand for several of the script's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from hvdrl.base.objects import with_subclasses
 from hvdrl.base.patches import Patches
 
 
@@ -24,14 +25,7 @@ def repeat_steps(patches: Patches, times: Callable[[], int]) -> None:
         for _ in range(1 if inside or args or kwargs else times()):
             once(original, scheduler, *args, **kwargs)
 
-    for kind in dict.fromkeys(_family(LRScheduler)):
+    for kind in dict.fromkeys(with_subclasses(LRScheduler)):
         for name, wrapper in (("step", step), ("__init__", once)):
             if name in vars(kind) and not issubclass(kind, ReduceLROnPlateau):
                 patches.wrap(kind, name, wrapper)
-
-
-def _family(kind: type) -> Iterator[type]:
-    yield kind
-    children: list[type] = kind.__subclasses__()
-    for child in children:
-        yield from _family(child)

@@ -28,20 +28,24 @@ _GENERATORS = (Generator, np.random.BitGenerator, RandomState)
 class Seeding(threading.local):
     """Passes seeds through `Seeds`, each once: one function that seeds often calls another."""
 
-    def __init__(self, seeds: Seeds, notice: Callable[[], None], restart: Callable[[], None]) -> None:
-        """`notice` is called before any seed, and `restart` before that of a global stream."""
-        self.seeds, self.notice, self.restart = seeds, notice, restart
+    def __init__(self, seeds: Seeds, refresh: Callable[[], None], restart: Callable[[], None]) -> None:
+        """`refresh` is called before any seed, and `restart` before that of a global stream."""
+        self.seeds, self.refresh, self.restart = seeds, refresh, restart
         self.busy = False
 
     def __call__(
-        self, apply: Callable[[Any], T], seed: Any, seeded: Callable[[T], Sequence[Stream]], own: bool = False
+        self,
+        apply: Callable[[Any], T],
+        seed: Any,
+        seeded: Callable[[T], Sequence[Stream]],
+        owner: object = None,
     ) -> T:
         if self.busy or streams.given.active or isinstance(seed, _GENERATORS):
             return apply(seed)
-        self.notice()
+        self.refresh()
         self.busy = True
         try:
-            return self.seeds.seed(apply, seed, seeded, own)
+            return self.seeds.seed(apply, seed, seeded, owner)
         finally:
             self.busy = False
 
@@ -64,7 +68,9 @@ def install(patches: Patches, seeding: Seeding) -> None:
         if not (seeding.busy or streams.given.active):
             seeding.restart()
         seeded = streams.global_streams(not seeding.seeds.in_child)[part]
-        return seeding(lambda seed: original(seed, *args[1:], **kwargs), seed, lambda _: seeded)
+        return seeding(
+            lambda seed: original(seed, *args[1:], **kwargs), seed, lambda _: seeded, next(iter(seeded), None)
+        )
 
     def seed_torch_by_chance(original: Callable[[], int]) -> int:
         def apply(seed: int | None) -> int:
@@ -77,14 +83,16 @@ def install(patches: Patches, seeding: Seeding) -> None:
     ) -> None:
         if stream is vars(random)["_inst"] or (a is None and _is_pythons(caller())):
             return original(stream, a, *rest, **k)
-        seeding(lambda seed: original(stream, seed, *rest, **k), a, lambda _: [stream])
+        seeding(lambda seed: original(stream, seed, *rest, **k), a, lambda _: [stream], stream)
 
     def reset_async(original: Callable[..., Any], envs: Any, seed: Any = None, *a: Any, **k: Any) -> Any:
-        seeding.notice()
+        seeding.refresh()
         return original(envs, seeding.seeds.for_workers(envs, seed), *a, **k)
 
     def np_random(original: Callable[..., Any], seed: Any = None) -> Any:
-        return seeding(original, seed, lambda made: [streams.of(made[0])])
+        frame = caller()  # That of an environment's or a space's method.
+        owner = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+        return seeding(original, seed, lambda made: [streams.of(made[0])], owner)
 
     def patch_vector_env(module: ModuleType) -> None:
         patches.wrap(module.AsyncVectorEnv, "reset_async", reset_async)

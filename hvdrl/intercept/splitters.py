@@ -16,14 +16,14 @@ def install(patches: Patches, seeding: Seeding) -> None:
 
     def random_split(original: Callable[..., Any], dataset: Any, lengths: Any, generator: Any = None) -> Any:
         generator = generator or torch.default_generator
-        seeding.notice()
+        seeding.refresh()
         with seeding.seeds.alike(generator):
             return original(dataset, lengths, generator)
 
     def check_random_state(original: Callable[[Any], RandomState], seed: Any) -> RandomState:
         """Its caller draws later, so it gets a generator of its own."""
         stream = original(seed)
-        seeding.notice()
+        seeding.refresh()
         if not seeding.seeds.apart or not (seed is None or seed is stream):
             return stream
         with seeding.seeds.alike(stream):

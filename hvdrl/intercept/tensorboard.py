@@ -1,10 +1,12 @@
 """TensorBoard's `SummaryWriter`: rank 0 writes, and its scalars go to MLflow too."""
 
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from hvdrl.base.patches import Patches
+from hvdrl.files import scope
 from hvdrl.intercept import script_mlflow
 from hvdrl.report.run import Run
 
@@ -54,13 +56,21 @@ def silence(patches: Patches) -> None:
     """Have every writer accept its calls and write no file."""
 
     def install(module: ModuleType) -> None:
-        patches.wrap(module.SummaryWriter, "_get_file_writer", lambda original, writer: _NoFile())
+        patches.wrap(module.SummaryWriter, "_get_file_writer", _no_file)
         for name in vars(module.SummaryWriter).copy():
             if name.startswith("add_"):
                 patches.wrap(module.SummaryWriter, name, lambda *args, **kwargs: None)
 
     for name in _MODULES:
         patches.when_imported(name, install)
+
+
+def _no_file(original: Callable[..., Any], writer: Any) -> "_NoFile":
+    """Scripts count on the folder that a writer makes."""
+    if "://" not in (folder := str(getattr(writer, "log_dir", None) or writer.logdir)):
+        scope.silenced.add(os.path.abspath(folder))
+        os.makedirs(folder, exist_ok=True)
+    return _NoFile()
 
 
 class _NoFile:

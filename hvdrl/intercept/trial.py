@@ -11,7 +11,7 @@ from typing import Any
 from hvdrl.base.patches import Patches
 from hvdrl.files.paths import Paths
 from hvdrl.files.scope import Scope
-from hvdrl.files.view import NO_FOLDER, View
+from hvdrl.files.view import View
 from hvdrl.host import trial as trials
 from hvdrl.intercept import files
 
@@ -22,7 +22,7 @@ def enter(rank: int) -> None:
         return
     if trial.gpus is not None and trials.has_gpus():
         trials.take_gpus(trial.gpus)
-    patches, view = Patches(), View(NO_FOLDER, Scope(), None)
+    patches, view = Patches(), View(None, Scope(), None)
     files.install(patches, view)
     files.swap(patches, os, "chdir", partial(_enter_folder, Paths(view)))
     if trial.seed is not None:

@@ -10,13 +10,13 @@ import torch
 
 from hvdrl.base import messages, versions
 from hvdrl.base.frames import call_site
+from hvdrl.base.loops import Stack
 from hvdrl.base.messages import warn
 from hvdrl.base.patches import Patches, layer_of
 from hvdrl.base.state import JobState
 from hvdrl.comm import world
 from hvdrl.comm.group import Group
 from hvdrl.data.budget import Budget
-from hvdrl.data.extent import Stack
 from hvdrl.data.loaders import Loaders
 from hvdrl.data.pace import Pace
 from hvdrl.data.seeds import Seeds
@@ -37,6 +37,7 @@ from hvdrl.report.run import SpooledRun
 from hvdrl.report.verdict import Scale
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
+from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.walk import Roots, stack_roots, visit, walk
 
@@ -160,15 +161,15 @@ class Job:
         """The modules, optimizers, tensors and normalisers that can be reached from these, by path."""
         return walk(roots, self._registry.parts)
 
-    def attach(self, roots: Roots, strict: bool = True) -> None:
-        """Distribute whatever can be reached from these, starting from rank 0's values."""
+    def attach(self, roots: Roots, strict: bool = True, starts: bool = False) -> None:
+        """Distribute whatever can be reached from these, from rank 0's values. A library `starts` its training so."""
         if self.ranks and self.state.distributed:
-            self.ranks.attach(visit(roots, self._registry.parts), strict)
+            self.ranks.attach(visit(roots, self._registry.parts), strict, starts)
 
     def start_training(self) -> None:
         """From here on each rank draws its own random numbers."""
         if self.trainings:
-            self.trainings.start()
+            self.trainings.start(declared=True)
 
     @contextmanager
     def inner_call(self) -> Iterator[None]:
@@ -226,20 +227,14 @@ class Job:
         connection.watchdog.on_abort = self._on_abort
         if self.group.rank == 0:
             versions.warn_of_untested_torch()
-        note = self.reports.summary.note
-        owner = Owner(
-            self.state, note, self._registry.is_local, self._on_first_step, self._checked, self.pace.lr_factor
-        )
+        owner = Owner(self.state, self.pace, self._on_first_step, self._checked)
         if self.automatic:
+            discovery = Discovery(self._registry.is_local)
             self.ranks = ranks = AutomaticRanks(
-                connection, owner, self._distributing, self.patches, self.budget, outside
+                connection, owner, self._distributing, discovery, self.patches, self.budget, outside
             )
-            self.trainings, self.seeds, self.files, self.loaders = (
-                ranks.trainings,
-                ranks.seeds,
-                ranks.files,
-                ranks.loaders,
-            )
+            self.trainings, self.seeds = ranks.trainings, ranks.seeds
+            self.files, self.loaders = ranks.files, ranks.loaders
         else:
             self.ranks = Ranks(connection, owner, self._distributing)
         self.engine = self.ranks.engine
@@ -287,7 +282,6 @@ class Job:
         self._stepped = True
         self.budget.require_honoured()
         self.checkpoints.first_step(self.find)
-        self.ranks.audit.sameness.compare_first()
         if self.automatic and not self.budget.saves_time:
             self.reports.summary.note(
                 "speed",
@@ -303,7 +297,7 @@ class Job:
     def _checked(self) -> None:
         self._pooled()
         if self.files:
-            self.files.tidy()
+            self.files.meet()
         self.reports.speed.report()
         if self.engine and (scales := self.engine.noise.pool()):
             self.run.own_metrics({"hvdrl/noise_scale": scales})
@@ -334,7 +328,7 @@ class Job:
             self.files.finish()
         self._conclude()
         if self.ranks:
-            self.ranks.audit.findings.repeat()
+            self.ranks.findings.repeat()
         if self.trainings:  # Last, so that the other ranks hear of a warning that a filter has made an error.
             self.trainings.finish()
         if stepped or expected_work or self.run.opened:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+from hvdrl.base import loops
 from hvdrl.comm import world
-from hvdrl.data import extent
 from hvdrl.errors import Failure
 from hvdrl.files.files import Files
 from hvdrl.host import exits
@@ -60,8 +60,8 @@ def drawing_alike_after() -> AbstractContextManager[None]:
     job = current()
     if not (job and job.seeds and job.trainings and job.state.distributed):
         return nullcontext()
-    job.trainings.notice()
-    return job.seeds.unobserved()
+    job.trainings.refresh()
+    return job.seeds.alike_afterwards()
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def running(values: Mapping[str, Any]) -> Iterator[Job]:
     job = _new_job(values)
     with _pushed(job):
         try:
-            job.open(extent.here())
+            job.open(loops.here())
             yield job
         except BaseException as error:
             if os.getpid() == job.pid:

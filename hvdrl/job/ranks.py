@@ -2,167 +2,220 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
 from torch.optim import Optimizer
 
+from hvdrl.base.loops import Stack
+from hvdrl.base.objects import attributes
 from hvdrl.base.patches import Patches
 from hvdrl.base.state import JobState
 from hvdrl.comm.world import World
+from hvdrl.data import streams
 from hvdrl.data.budget import Budget
-from hvdrl.data.extent import Stack
-from hvdrl.data.loaders import Loaders, Surroundings
+from hvdrl.data.loaders import Loaders
+from hvdrl.data.overlap import Overlaps
+from hvdrl.data.pace import Pace
 from hvdrl.data.seeds import Seeds
 from hvdrl.files.files import Files
 from hvdrl.host import link
 from hvdrl.host.workers import Workers
-from hvdrl.intercept import install
-from hvdrl.job.audit import Audit
-from hvdrl.job.trainings import Effects, Trainings
+from hvdrl.intercept import experience, install
+from hvdrl.job.trainings import Trainings
+from hvdrl.report.findings import Findings
 from hvdrl.sync import local, walk
-from hvdrl.sync.engine import Engine, Events
+from hvdrl.sync.breaks import Breaks
+from hvdrl.sync.discovery import Discovery
+from hvdrl.sync.engine import Engine
+from hvdrl.sync.sameness import Sameness
 from hvdrl.sync.statistics import Statistics
+
+_NO_DATA = (type, ModuleType)
 
 
 class Owner(NamedTuple):
     """What these parts need from their job."""
 
     state: JobState
-    note: Callable[[str, str], None]
-    is_local: Callable[[Any], bool]
+    pace: Pace
     first_step: Callable[[Iterable[Any]], None]
     checked: Callable[[], None]
-    lr_factor: Callable[[Optimizer, bool], float]
 
 
 class Ranks:
-    """All that a job needs for explicit calls, such as `DistributedOptimizer`: it never looks at the script."""
+    """All that a job needs for explicit calls, such as `DistributedOptimizer`: it never looks at the script.
 
-    automatic = False
+    It is the engine's listener.
+    """
 
-    def __init__(self, world: World, owner: Owner, distributing: Patches) -> None:
+    def __init__(
+        self, world: World, owner: Owner, distributing: Patches, discovery: Discovery | None = None
+    ) -> None:
         """`distributing` are the patches that pause while a rank works alone."""
+        lockstep, state = world.lockstep, owner.state
         self._owner = owner
         self.workers = Workers()
-        self.audit = Audit(world.lockstep, owner.state, owner.is_local, self.automatic)
-        self.statistics = Statistics(world.lockstep, self.workers)
-        events = Events(
-            building=self._building,
-            built=self._built,
-            stepping=self._stepping,
-            stepped=self._stepped,
-            first_step=self._first_step,
-            rates_differ=self.audit.explain_rates,
-            checked=self._checked,
-            note=owner.note,
-            own_gradients=self.audit.sameness.note,
-            is_local=owner.is_local,
-            lr_factor=owner.lr_factor,
-        )
-        self.engine = Engine(world.lockstep, owner.state, events, self.statistics, self.automatic)
-        install.steps(distributing, self.engine, self.audit.sameness)
+        self.findings = Findings(lockstep)
+        self.overlaps = Overlaps(lockstep, state, local.holds)
+        self.statistics = Statistics(lockstep, self.workers)
+        self._sameness = Sameness(lockstep, state, self.findings.say, discovery is not None)
+        self.engine = Engine(lockstep, state, self, discovery, self.statistics, self._sameness)
+        install.steps(distributing, self.engine, self._sameness)
 
-    def attach(self, things: Mapping[str, Any], strict: bool) -> None:
-        """A collective. Distribute what a visit has found, starting from rank 0's values."""
+    def attach(self, things: Mapping[str, Any], strict: bool, starts: bool) -> None:
+        """A collective. Distribute what a visit has found, from rank 0's values. It may be what `starts` a training."""
         self.engine.admit(walk.trainable(things), strict)
 
-    def _building(self) -> None: ...
+    def building(self) -> None: ...
 
-    def _built(self, optimizer: Optimizer) -> None: ...
+    def built(self, optimizer: Optimizer) -> None: ...
 
-    def _stepping(self, optimizer: Optimizer) -> None: ...
+    def stepping(self, optimizer: Optimizer, captured: bool) -> float:
+        return self._owner.pace.lr_factor(
+            optimizer, ramp=not captured
+        )  # A graph would keep the ramp's value.
 
-    def _stepped(self, optimizer: Optimizer) -> None: ...
+    def stepped(self, optimizer: Optimizer) -> None: ...
 
-    def _first_step(self, things: Mapping[str, Any]) -> None:
+    def first_step(self, things: Mapping[str, Any]) -> None:
         self._owner.first_step(walk.trainable(things).values())
-        self.audit.first_step(things)
 
-    def _checked(self) -> None:
-        self.audit.checked()
+    def checked(self) -> None:
+        self._sameness.compare()
         self._owner.checked()
 
 
 class AutomaticRanks(Ranks):
     """Adds what keeps a whole script to one program: its seeds, loaders, files and children."""
 
-    automatic = True
-
     def __init__(
         self,
         world: World,
         owner: Owner,
         distributing: Patches,
+        discovery: Discovery,
         patches: Patches,
         budget: Budget,
         outside: Stack,
     ) -> None:
         """A collective. `outside` is the code around the job."""
-        super().__init__(world, owner, distributing)
-        lockstep, state = world.lockstep, owner.state
+        super().__init__(world, owner, distributing, discovery)
+        self._group = lockstep = world.lockstep
+        self._state = state = owner.state
         self._attached: Mapping[str, Any] = {}
+        self._is_new = True
+        self._breaks = Breaks(lockstep, self.findings.say)
         self.seeds = Seeds(lockstep, state)
-        effects = Effects(self._part, self.audit.sameness.note_restart, self.engine.meet, self.engine.settle)
-        self.trainings = trainings = Trainings(state, self.seeds, effects, outside)
+        self.trainings = trainings = Trainings(state, self.seeds, self.engine, self, outside)
         self.files: Files | None = None
         if state.options.file_overlay:
-            self.files = Files(lockstep, world.place.local_rank, partial(owner.note, "files"))
+            self.files = Files(lockstep, state, trainings.refresh)
             install.one_set_of_files(patches, self.files.view)
-        around = Surroundings(
-            partial(owner.note, "shards"), trainings.notice, local.holds, self._is_recurrent
-        )
-        self.loaders = Loaders(lockstep, state, budget, self.audit.overlaps, around)
+        self.loaders = Loaders(lockstep, state, budget, self.overlaps, self)
         self._reach_workers = install.rank(patches, world.hardware, lockstep.rank, state, self.workers)
-        self._reach_imports = install.chance(patches, self.seeds, trainings.notice, trainings.seeding)
-        self._follow_normalisers = install.data(distributing, self.loaders, self.statistics, trainings.notice)
+        self._reach_imports = install.randomness(patches, self.seeds, trainings.refresh, trainings.seeding)
+        self._follow_normalisers = install.data(
+            distributing, self.loaders, self.statistics, trainings.refresh
+        )
+        self._environments = experience.Switch(
+            patches, partial(experience.of_environments, self._environment_used)
+        )
+        self._modules = experience.Switch(patches, partial(experience.of_modules, trainings.module_used))
         if not lockstep.agree("compare the hashing of strings", hash("hvdrl")):
-            owner.note(
+            state.note(
                 "sets", "the ranks list a set of strings in different orders. Launch with PYTHONHASHSEED=0"
             )
 
-    def attach(self, things: Mapping[str, Any], strict: bool) -> None:
+    def attach(self, things: Mapping[str, Any], strict: bool, starts: bool) -> None:
         self.trainings.meet()
-        super().attach(things, strict)
-        optimizers = [thing for thing in things.values() if issubclass(type(thing), Optimizer)]
-        if self.engine.optimizers() if strict else optimizers:
-            self._attached = things
-            try:
-                self.trainings.start_with(optimizers)
-            finally:
-                self._attached = {}
+        super().attach(things, strict, starts)
+        for thing in things.values():
+            if issubclass(type(thing), Optimizer):
+                self.trainings.expect(thing)
+        self._attached = things if starts else {}
+        try:
+            if starts and self.engine.optimizers():
+                self.trainings.start(declared=True)
+        finally:
+            self._attached = {}
+        if strict:
             self.statistics.track(things)
-            self.audit.attached(things)
 
-    def _building(self) -> None:
+    def building(self) -> None:
         self.trainings.meet()
 
-    def _built(self, optimizer: Optimizer) -> None:
+    def built(self, optimizer: Optimizer) -> None:
         self.trainings.built(optimizer)
-        self.loaders.compare_new()
 
-    def _stepping(self, optimizer: Optimizer) -> None:
-        self.trainings.stepping(optimizer)
-        self.audit.breaks.note_step()
+    def stepping(self, optimizer: Optimizer, captured: bool) -> float:
+        if not captured:
+            self.trainings.stepping(optimizer, self._sameness.note_restart)
+            self._breaks.note_step()
+        return super().stepping(optimizer, captured)
 
-    def _stepped(self, optimizer: Optimizer) -> None:
+    def stepped(self, optimizer: Optimizer) -> None:
         self.trainings.stepped(optimizer)
 
-    def _part(self, anew: bool) -> None:
-        self.audit.note_parting(anew)
+    def first_step(self, things: Mapping[str, Any]) -> None:
+        super().first_step(things)
+        self.trainings.first_step()
+        self._breaks.look()
+        self.waiting_changed()
+        if self._group.any("compare the script's data", self._is_new):
+            self._is_new, variables = False, walk.script_variables()
+            own = {name: thing for name, thing in variables.items() if not issubclass(type(thing), _NO_DATA)}
+            inner = {
+                f"{name}.{key}": value for name, thing in own.items() for key, value in attributes(thing)
+            }
+            self.overlaps.compare_variables(variables | inner)
+
+    def checked(self) -> None:
+        self.seeds.compare()
+        self._breaks.compare()
+        self.waiting_changed()
+        super().checked()
+
+    def waiting_changed(self) -> None:
+        self._environments.turn(bool(self.trainings.waiting) or self._breaks.waiting)
+        self._modules.turn(bool(self.trainings.waiting))
+
+    def parted(self, anew: bool) -> None:
         link.own().count_parting()
-        if not (anew or self._attached):
-            self.seeds.part((), search=False)
+        if self.files:
+            self.files.view.appends.pause()
+        if not anew:
+            self.seeds.part(())
             return
+        self._is_new = True
+        self.overlaps.restart()
         things = walk.visit([*self._attached.items(), *walk.stack_roots()])
-        self.seeds.part(walk.torch_generators(things), search=anew)
+        self.seeds.part(streams.among(things.values()))
         for envs in filter(self.workers.has_them, things.values()):
             self._reach_workers(envs)
         self._reach_imports()
         self._follow_normalisers(things.values())
         self.statistics.note_parting(things)
 
-    def _is_recurrent(self) -> bool:
-        return any(
-            isinstance(module, (nn.RNNBase, nn.RNNCellBase)) for module in self.engine.replicas.modules()
-        )
+    def rejoined(self) -> None:
+        if self.files:
+            self.files.view.appends.resume()
+
+    def is_local(self, thing: object) -> bool:
+        return local.holds(thing)
+
+    def is_about_to_train(self) -> bool:
+        """Not under `torch.no_grad()`, and not if all that is trained is in evaluation mode."""
+        self.trainings.refresh()
+        modules = self.engine.replicas.modules()
+        modes = {m.training for m in modules if any(p.requires_grad for p in m.parameters(recurse=False))}
+        if not torch.is_grad_enabled() or modes == {False}:
+            return False
+        self.trainings.experience()
+        return self._state.training
+
+    def _environment_used(self) -> None:
+        self._breaks.environment_used()
+        self.trainings.experience(collects=True)
+        self.waiting_changed()

@@ -169,7 +169,7 @@ def _error(folder: Path, code: int) -> BaseException:
 def _run(script: scripts.Script, rank: int) -> None:
     folder, results = Path(os.environ[_FOLDER]), list[Any]()
     sys.path[:], cells, call = pickle.loads((folder / _CALL).read_bytes())
-    linecache.cache.update(cells)  # For tracebacks, and for hvdrl's reading of loops.
+    linecache.cache.update(cells)  # For tracebacks, and for checkpoints.
     try:
         scripts.run(script, rank, partial(_call, call, results, partial(_keep_error, folder, rank)))
         if rank == 0 and results:

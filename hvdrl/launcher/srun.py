@@ -105,7 +105,7 @@ def main() -> int:
 
 
 def placing(hosts: Mapping[str, int]) -> list[str]:
-    """srun's flags for these ranks on each node. It counts the nodes itself, and refuses `--nodes` beside such a list."""
+    """srun's flags for these ranks on each node. It refuses `--nodes` beside such a list."""
     nodes = [node for node, count in hosts.items() for _ in range(count)]
     return [f"--ntasks={len(nodes)}", f"--nodelist={','.join(nodes)}", "--distribution=arbitrary"]
 

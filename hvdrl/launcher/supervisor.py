@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import psutil
 
-from hvdrl.files import leftovers
 from hvdrl.host import endings, exits, scratch, slurm, terminal
 from hvdrl.host.children import adopt_orphans, python_command
 from hvdrl.install.target import require_horovod
@@ -35,7 +34,7 @@ def supervise(script: Script, launcher: Launcher, entry: str = Script.__module__
         code = launch.wait(received)
         _end_descendants()
         launch.console.close()
-        leftovers.rescue_all(exits.identify(psutil.Process()))
+        scratch.remove_for_ranks(exits.identify(psutil.Process()))
         received[:] = [number for number in received if number != exits.ABORTED]
         stops = [note.code for note in launch.console.notes if note.kind == "stopped"]
         if code:

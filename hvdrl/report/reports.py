@@ -27,6 +27,7 @@ class Reports:
         self.episodes = Episodes(group, self.run)
         self.speed = Speed(group, self.run, state)
         self.summary = Summary(speaks=group.rank == 0)
+        state.note = self.summary.note
         if isinstance(self.run, SpooledRun):
             self.run.on_training = self.provenance.begin_another
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdrl.base import source
 from hvdrl.base.frames import script_frames
 from hvdrl.base.imports import namespaces
+from hvdrl.resume import source
 
 FILE = "loop.json"
 _PLAIN = (bool, int, float, str, os.PathLike, type, np.generic)

@@ -52,6 +52,7 @@ class Loop:
     """Whether the job has a `checkpoint_dir`, and this loop saves there."""
     step = 0
     """How many steps the checkpoint had behind it."""
+    _lacks_buffers = False
 
     def __init__(self) -> None:
         self.files: dict[str, bytes] = {}
@@ -73,6 +74,13 @@ class Loop:
     def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
         """Name what the loop trains with, and load it. Returns whether the buffers were loaded too."""
         return False
+
+    def refilled_at(self, now: int, warm_up: int) -> int:
+        """The count from which to update again: after another `warm_up`, if a resumed loop has lost its replay.
+
+        A trained model would soon forget all, if it learned from the first few samples.
+        """
+        return now + warm_up if self._lacks_buffers else 0
 
     def between_steps(self, step: int) -> None:
         """Call this on every rank, with the number of steps done, wherever the loop could be resumed."""
@@ -102,14 +110,12 @@ class SavedLoop(Loop):
         self._buffers: dict[str, Any] = {}
         self._signals = Signals()
         self._loaded = store.load(self._number)
-        self.stays_apart = False
-        """Whether the checkpoint is of a job whose ranks went on with their own numbers after the loop."""
         if self._loaded:
             self._shared = encoding.loads(self._loaded.files.pop(_SHARED))
             self._own = encoding.loads(self._loaded.own)
             self._loaded.files.pop(identity.FILE, None)
             self.step, self.files = self._shared["step"], self._loaded.files
-            self.stays_apart = not self._shared.get("ends_training")
+            self._lacks_buffers = not self._own["buffers"]
         self._saved_step = self.step
         self._schedule = Schedule(self._state.options.checkpoint_every or _EVERY, self.step)
         self._countdown, self._stride, self._polled = 1, 1, -math.inf
@@ -171,7 +177,6 @@ class SavedLoop(Loop):
         shared = {
             "step": step,
             "command": command(),
-            "ends_training": True,
             "layout": states.layout(self._things),
             "states": {path: states.read(t) for path, t in self._things.items() if states.is_shared(t)},
         }

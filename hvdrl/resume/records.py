@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hvdrl.base import source
 from hvdrl.base.frames import is_installed, script_frames
 from hvdrl.base.messages import log
+from hvdrl.resume import source
 
 _MISSING = object()
 

@@ -17,7 +17,7 @@ class Discovery:
     """Holds new modules weakly until the ranks next compare what they have made."""
 
     def __init__(self, is_local: Callable[[Module], bool]) -> None:
-        self._is_local = is_local
+        self.is_local = is_local
         self._made: list[tuple[str, weakref.ref[Module]]] = []
         self._per_site: Counter[str] = Counter()
         self._initialised: set[int] = set()
@@ -59,7 +59,7 @@ class Discovery:
 
     def _roots(self) -> dict[str, Module]:
         alive = {label: module for label, ref in self._made if (module := ref()) is not None}
-        alive = {label: m for label, m in alive.items() if "_modules" in vars(m) and not self._is_local(m)}
+        alive = {label: m for label, m in alive.items() if "_modules" in vars(m) and not self.is_local(m)}
         own = local.ids()
         alive = {label: module for label, module in alive.items() if id(module) not in own}
         inner = {id(child) for module in alive.values() for child in module.children()}

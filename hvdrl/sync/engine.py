@@ -3,8 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,6 +22,7 @@ from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.noise import Noise
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
+from hvdrl.sync.sameness import Sameness
 from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.tracked import Tracked
 from hvdrl.sync.tuning import StepTuning, gains_from_foreach
@@ -34,41 +34,40 @@ _HELD = 64
 Closure = Callable[..., Any]
 
 
-@dataclass
-class Events:
+class Listener(Protocol):
     """What the job wants to hear of. Each is called on all active ranks, so it may use collectives."""
 
-    building: Callable[[], None]
-    """Before a new optimizer is compared with the other ranks'."""
-    built: Callable[[Optimizer], None]
-    stepping: Callable[[Optimizer], None]
-    """It, and the next, must use no collective."""
-    stepped: Callable[[Optimizer], None]
-    first_step: Callable[[Mapping[str, Any]], None]
-    """After each new optimizer. It gets all that the running code can reach, by path."""
-    rates_differ: Callable[[], bool]
-    """Returns whether it has found and reported the cause."""
-    checked: Callable[[], None]
-    note: Callable[[str, str], None]
-    """A line for the start summary."""
-    own_gradients: Callable[[list[Tensor], list[Any]], None]
-    is_local: Callable[[Any], bool]
-    """Not an event: whether a module holds a rank's own state, and is no part of the model."""
-    lr_factor: Callable[[Optimizer, bool], float]
-    """Nor this: what an optimizer's rate is multiplied by in its next step, with or without a ramp."""
+    def building(self) -> None:
+        """Before a new optimizer is compared with the other ranks'."""
+
+    def built(self, optimizer: Optimizer) -> None: ...
+    def stepping(self, optimizer: Optimizer, captured: bool) -> float:
+        """Returns what its learning rate is multiplied by. It, and the next, must use no collective."""
+
+    def stepped(self, optimizer: Optimizer) -> None: ...
+    def first_step(self, things: Mapping[str, Any]) -> None:
+        """After each new optimizer. It gets all that the running code can reach, by path."""
+
+    def checked(self) -> None: ...
 
 
 class Engine:
     """Tracks the job's optimizers, and has each step wait for the mean of the ranks' gradients."""
 
     def __init__(
-        self, lockstep: Lockstep, state: JobState, events: Events, statistics: Statistics, automatic: bool
+        self,
+        lockstep: Lockstep,
+        state: JobState,
+        listener: Listener,
+        discovery: Discovery | None,
+        statistics: Statistics,
+        sameness: Sameness,
     ) -> None:
-        """With `automatic`, every optimizer is distributed; otherwise those passed to `track` by force."""
+        """With a `discovery`, every optimizer is distributed; otherwise those passed to `track` by force."""
         self._state = state
         self._lockstep = lockstep
-        self._events = events
-        self._automatic = automatic
+        self._listener = listener
+        self._automatic = discovery is not None
         self._tracked: dict[int, Tracked] = {}  # By `id`: a weak dictionary is too slow for every step.
         self._count = 0
         self._warned_of_settings = False
@@ -79,10 +78,10 @@ class Engine:
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
         self.tuning = StepTuning()
-        self.discovery = Discovery(events.is_local) if automatic else None
+        self.discovery = discovery
         self.replicas = Replicas(lockstep, self.discovery, statistics)
         self.noise = Noise(lockstep, self.replicas.names)
-        self.reducer = Reducer(lockstep, state, self.replicas.name, events.own_gradients, self.noise)
+        self.reducer = Reducer(lockstep, state, self.replicas.name, sameness.note, self.noise)
         self.clipping = Clipping(self.reducer, self.optimizers, self.track)
 
     def optimizers(self) -> list[Optimizer]:
@@ -187,7 +186,7 @@ class Engine:
                 path: thing
                 for path, thing in things.items()
                 if not isinstance(thing, Optimizer)
-                and not self._events.is_local(thing)
+                and not (self.discovery and self.discovery.is_local(thing))
                 and (not isinstance(thing, Tensor) or (thing.requires_grad and thing.is_leaf))
             },
             strict,
@@ -209,7 +208,7 @@ class Engine:
         log.debug("check: the ranks hold one model %s", when)
         self._held, self._checked_at = [{}, self._held[0]], self._state.steps
         self.checks += 1
-        self._events.checked()
+        self._listener.checked()
 
     def close(self) -> None:
         """Wait for the other ranks to finish, and leave all with one model."""
@@ -221,9 +220,9 @@ class Engine:
     def note_built(self, optimizer: Optimizer) -> None:
         if self._automatic and not self._trains_alone(optimizer):
             if not self.reducer.capture:
-                self._events.building()
+                self._listener.building()
             self.track(optimizer, late=False)
-            self._events.built(optimizer)
+            self._listener.built(optimizer)
 
     def note_new_group(self, optimizer: Optimizer) -> None:
         if id(optimizer) in self._tracked:
@@ -234,10 +233,7 @@ class Engine:
         tracked = self.track(optimizer)
         if tracked is None:
             return None
-        captured = self.reducer.capture is not None  # A graph would keep the ramp's present value.
-        if not captured:
-            self._events.stepping(optimizer)
-        lr_factor = self._events.lr_factor(optimizer, not captured)
+        lr_factor = self._listener.stepping(optimizer, self.reducer.capture is not None)
         if closure is None:
             self._synchronize(optimizer, tracked)
         else:  # An optimizer may read its settings before it calls the closure.
@@ -268,7 +264,7 @@ class Engine:
 
     def _count_step(self, optimizer: Optimizer) -> None:
         self._hold(optimizer)
-        self._events.stepped(optimizer)
+        self._listener.stepped(optimizer)
         self._state.count_step(optimizer)
         steps = self._state.steps
         if (
@@ -283,12 +279,12 @@ class Engine:
         for optimizer in capture.optimizers:
             if id(optimizer) not in self._tracked:  # It was captured in an earlier job.
                 self.track(optimizer, force=True, late=False)
-            self._events.stepping(optimizer)
+            self._listener.stepping(optimizer, False)
         what = f"replay {capture.name}, which holds: {capture.sums[0]}"
         flags = Notes.of(False, self._lockstep.exchange_notes(what, (0, 0, self._news()))).flags
         if capture.optimizers:
             self._catch_up(flags)
-        self._events.note("graphs", "captured steps sum through torch.distributed, inside the graph")
+        self._state.note("graphs", "captured steps sum through torch.distributed, inside the graph")
         self.reducer.note_replay(capture)
         yield
         self._lockstep.watch_queued(what, capture.wires)
@@ -297,13 +293,13 @@ class Engine:
 
     def _trains_alone(self, optimizer: Optimizer) -> bool:
         if alone := local.trains_alone(optimizer):
-            self._events.note("local", f"each rank trains its own model with one {type(optimizer).__name__}")
+            self._state.note("local", f"each rank trains its own model with one {type(optimizer).__name__}")
         return alone
 
     def _take_leaders(self) -> None:
         if uneven := self._lockstep.uneven_sums:
             self.replicas.take_leaders()
-            self._events.note(
+            self._state.note(
                 "uneven",
                 f"{uneven} steps were taken after some rank had finished; all now hold rank 0's model",
             )
@@ -343,14 +339,14 @@ class Engine:
         if self._automatic:
             self.replicas.learn_names(trainable(found), better=True)
             self.replicas.statistics.track(found)
-        self._events.first_step(found)
+        self._listener.first_step(found)
 
     def _agree_on_settings(self, optimizer: Optimizer, tracked: Tracked) -> None:
         differed = settings.adopt_leaders(self._lockstep, optimizer)
         if not differed or self._lockstep.any("agree on learning rates", self._warned_of_settings):
             return
         self._warned_of_settings = True
-        if not self._events.rates_differ() and self._lockstep.leads:
+        if self._lockstep.leads:
             warn(
                 f"The ranks disagree on {tracked.label}'s {', '.join(differed)}; rank {self._lockstep.rank}'s "
                 "settings are used. If a scheduler follows a metric, give it hvdrl.mean(metric). If the ranks are in "

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdrl.base.fingerprint import checksum
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.host import cuda
@@ -32,8 +31,6 @@ class Sameness:
         self._say = say
         self._automatic = automatic
         self._watching = True
-        self._first: int | None = None
-        self._expects_first = True
         self._totals: deque[tuple[int, Any]] = deque(maxlen=_REMEMBERED)
         self._losses: deque[Tensor] = deque(maxlen=_RUN)
         self._restarts: set[int] = set()
@@ -51,24 +48,15 @@ class Sameness:
 
     def note(self, own: list[Tensor], host_totals: list[complex]) -> None:
         """This rank's own gradients, before an average."""
-        step, first, self._expects_first = self._state.steps, self._expects_first, False
+        step = self._state.steps
         if not self._watching or (self._automatic and not self._state.training):
             return
-        if first and any(part.count_nonzero() for part in own):
-            self._first = sum(map(checksum, own))
         if self._totals and self._totals[-1][0] == step:
             return
         if host_totals:
             self._totals.append((step, sum(host_totals)))
         elif own and len(self._totals) < _ON_GPU:
             self._totals.append((step, own[-1].sum()))
-
-    def compare_first(self) -> None:
-        """A collective, at the job's first step."""
-        own = None if self._state.steps in self._restarts else self._first
-        ranks = list(self._group.gather("compare the first gradients", (own, self._take_losses())).values())
-        if ranks[0][0] is not None and len(ranks) > 1 and ranks.count(ranks[0]) == len(ranks):
-            self._report(f"All ranks computed exactly the same first gradient, {_ADVICE}")
 
     def compare(self) -> None:
         """A collective, of the steps since the last call."""

@@ -1,5 +1,6 @@
 """Finds modules, optimizers, tensors and normalisers by following attributes, and names them by path."""
 
+import random
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random._generator import Generator
+from numpy.random.mtrand import RandomState
 
 from hvdrl.base.frames import in_script, user_frames
 from hvdrl.base.objects import attributes
@@ -21,6 +24,7 @@ _WIDTH = 512  # A longer container holds data.
 _VISITS = 200_000
 _FEW, _PROBES = 4, 500
 _TORCH = (torch.Tensor, torch.optim.Optimizer, torch.nn.Module)
+_GENERATORS = (torch._C.Generator, Generator, RandomState, random.Random)
 _LEAVES = (
     str,
     bytes,
@@ -51,11 +55,6 @@ def trainable(things: Mapping[str, Any]) -> dict[str, Any]:
         for path, thing in things.items()
         if issubclass(type(thing), _TORCH) or is_normaliser(thing)
     }
-
-
-def torch_generators(things: Mapping[str, Any]) -> list[Any]:
-    """The garbage collector does not know of these."""
-    return [thing for thing in things.values() if issubclass(type(thing), torch._C.Generator)]
 
 
 def visit(roots: Roots, parts: Callable[[object], list[Any]] = lambda agent: []) -> dict[str, Any]:
@@ -158,7 +157,7 @@ def _is_data(items: Sequence[Any], keys: Iterable[Any] = ()) -> bool:
         if issubclass(type(thing), torch.Tensor):
             if thing.requires_grad and thing.is_leaf:
                 return False
-        elif issubclass(type(thing), (*_TORCH, torch._C.Generator)) or is_normaliser(thing):
+        elif issubclass(type(thing), (*_TORCH, *_GENERATORS)) or is_normaliser(thing):
             return False
         elif issubclass(type(thing), (list, tuple)) and len(thing) > _FEW:
             queue.extend([thing[0], thing[-1]])

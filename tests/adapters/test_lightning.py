@@ -124,8 +124,10 @@ def test_mixed_precision(scaled):
     assert (len(steps), scaler.get_scale()) == ((3, 2.0) if scaled else (4, 4.0))
 
 
-@on_ranks(2, 3)
-def test_each_sample_is_seen_once_and_metrics_are_pooled():
+@on_ranks(2, 3, via=["mpi"])
+@pytest.mark.parametrize("sync_dist", [False, True])
+@pytest.mark.parametrize("options", [{}, {"strategy": "auto", "devices": 1}], ids=["ddp", "one device"])
+def test_each_sample_is_seen_once_and_metrics_are_those_of_all(options, sync_dist):
     import torchmetrics
 
     pl, rows = lightning(), torch.arange(23.0).double()
@@ -148,21 +150,22 @@ def test_each_sample_is_seen_once_and_metrics_are_pooled():
         return self.net(batch["lang"][:, None].expand(-1, 3)).mean()
 
     def validation_step(self, batch):
-        self.log("total", batch[0].sum(), reduce_fx="sum", sync_dist=True)
-        self.log("mean", batch[0].mean(), batch_size=len(batch[0]), sync_dist=True)
-        self.largest.update(batch[0])
-        self.log("largest", self.largest)
+        self.log("total", batch[0].sum(), reduce_fx="sum", sync_dist=sync_dist)
+        self.log("mean", batch[0].mean(), batch_size=len(batch[0]), sync_dist=sync_dist)
+        self.log("largest", batch[0].max(), reduce_fx="max", sync_dist=sync_dist)
+        self.metric.update(batch[0])
+        self.log("metric", self.metric)
 
     model, data = module_of(pl, training_step=training_step, validation_step=validation_step), Data()
-    model.largest = torchmetrics.MaxMetric()
-    trainer = trainer_of(pl, max_epochs=2)
+    model.metric = torchmetrics.SumMetric()
+    trainer = trainer_of(pl, max_epochs=2, **options)
     trainer.fit(model, data)
     seen, held_out = [step for rank in hvdrl.gather(model.seen) for step in rank], data.parts[1].indices
     for epoch in (0, 1):
         assert sorted(x for at, vis, _ in seen if at == epoch for x in vis) == sorted(data.parts[0].indices)
         assert sorted(x for at, _, lang in seen if at == epoch for x in lang) == rows.tolist()
-    found = [trainer.callback_metrics[name].item() for name in ("total", "mean", "largest")]
-    assert found == pytest.approx([sum(held_out), sum(held_out) / 7, max(held_out)])
+    found = [trainer.callback_metrics[name].item() for name in ("total", "mean", "largest", "metric")]
+    assert found == pytest.approx([sum(held_out), sum(held_out) / 7, max(held_out), sum(held_out)])
 
 
 @on_ranks(2)
@@ -235,7 +238,7 @@ def test_options_that_cannot_be_honoured_are_refused(option, text):
 
 
 @on_ranks(2, 3, via=["mpi"])
-@pytest.mark.parametrize("written_for", ["ddp", "its writer", "one process"])
+@pytest.mark.parametrize("written_for", ["ddp", "one process"])
 def test_each_prediction_is_made_once_unless_the_script_expects_them_all(written_for):
     pl = lightning()
 
@@ -347,6 +350,7 @@ def test_sooner_refuses_what_it_cannot_see():
     model, loader = with_schedule(lambda trainer: 20), DataLoader(samples(0, 3, 0))
     with pytest.raises(hvdrl.UnsupportedError, match="a scheduler with interval='step'"):
         trainer_of(lightning()).fit(model, loader)
-    model.sync_rate = 10
-    with pytest.raises(hvdrl.UnsupportedError, match="Module's own sync_rate"):
+    model = module_of(lightning(), configure_optimizers=lambda self: torch.optim.SGD(self.net.parameters()))
+    model.target = mlp(3, 4, 1)
+    with pytest.raises(hvdrl.UnsupportedError, match="the updates of the target network target"):
         trainer_of(lightning()).fit(model, loader)

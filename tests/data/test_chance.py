@@ -1,6 +1,7 @@
 """Together means all of chance, and so does apart."""
 
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -26,7 +27,10 @@ pytestmark = pytest.mark.ranks(2, 3, via=["mpi"])
 
 
 def start_training():
-    return torch.optim.SGD([weight(0.0)])
+    """As a plain script's first use of an environment does."""
+    optimizer = torch.optim.SGD([weight(0.0)])
+    gym.make("Pendulum-v1").reset()
+    return optimizer
 
 
 def by_chance():
@@ -101,13 +105,57 @@ def test_a_torch_generator_that_is_older_than_the_job():
     assert_agreed(draw(generator))
 
 
-def test_code_that_knows_of_ranks_keeps_its_seeds():
-    wanted = draw(torch._C.Generator().manual_seed(5 + hvdrl.rank()))
-    early = torch.Generator().manual_seed(5 + hvdrl.rank())
-    start_training()
-    assert [draw(early), draw(torch.Generator().manual_seed(5 + hvdrl.rank()))] == [wanted] * 2
+def test_seeds_that_differ_by_rank_are_left_as_they_are():
+    def seeded_with(seed):
+        return torch.Generator().manual_seed(seed)
+
+    own = 5 + hvdrl.rank()
+    wanted, early, alike = draw(torch._C.Generator().manual_seed(own)), seeded_with(own), seeded_with(4)
+    optimizer = start_training()
+    assert_distinct(draw(alike))
+    for turn in range(3):
+        generators = [
+            seeded_with(own + 100 * turn),
+            seeded_with(turn),
+        ]
+        optimizer.step()
+        assert draw(generators[0]) == draw(torch._C.Generator().manual_seed(own + 100 * turn))
+        assert_distinct(draw(generators[1]))
+    assert draw(early) == wanted
     sampler = DistributedSampler(range(12), hvdrl.size(), hvdrl.rank())
     assert sorted(index for own in hvdrl.gather(list(sampler)) for index in own) == list(range(12))
+
+
+def test_a_seed_that_is_given_again_names_a_task():
+    env, level = gym.make("Pendulum-v1"), gym.make("Pendulum-v1").reset(seed=7)[0].tolist()
+    optimizer = start_training()
+    assert_distinct(env.reset(seed=7)[0])
+    for episode in range(3):
+        assert env.reset(seed=7)[0].tolist() == level
+        assert_distinct(env.reset(seed=episode)[0])
+        np.random.seed(3)
+        assert len(set(hvdrl.gather(np.random.rand()))) == (1 if episode else hvdrl.size())
+        optimizer.step()
+        assert_distinct(np.random.rand())
+
+
+@pytest.mark.ranks(via=["mpi"])
+def test_the_heap_is_searched_once_and_never_in_a_worker(monkeypatch):
+    searches, search = multiprocessing.Value("i"), gc.get_objects
+
+    def counted():
+        searches.value += 1
+        return search()
+
+    monkeypatch.setattr(gc, "get_objects", counted)
+    envs = gym.vector.AsyncVectorEnv([Market], context="fork")
+    for _ in range(3):
+        copied = copy.deepcopy(np.random.default_rng(0))
+        with hvdrl.training():
+            assert_distinct(copied.random())
+            assert_distinct(envs.reset()[0])
+    envs.close()
+    assert searches.value == 1
 
 
 def splits():

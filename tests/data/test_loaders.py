@@ -1,4 +1,4 @@
-"""`DataLoader`s are sharded, and their workers stay out of the job."""
+"""A pass keeps its batches, of which the ranks have different ones at each step. Workers stay out of the job."""
 
 import random
 
@@ -7,12 +7,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import hvdrl
 from hvdrl.adapter import fingerprint
-from hvdrl.data.dealing import deal_rounds, deal_samples, deal_stretches
-from tests.support.models import assert_distinct, assert_same_everywhere, mlp, of_rank, samples, weight
+from hvdrl.data import dealing
+from tests.support.models import assert_same_everywhere, mlp, of_rank, samples, weight
 
 
 def numbers(loader):
@@ -26,44 +26,6 @@ def numbers(loader):
         seen.append(batch.tolist())
     assert_same_everywhere([w])
     return seen
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_dealing_keeps_every_sample_and_equal_steps(seed):
-    draw = random.Random(seed)
-    ranks, size = draw.randint(2, 5), draw.randint(2, 8)
-    order = list(range(draw.randint(ranks * size, 99)))
-    dealt = deal_samples(order, size, ranks, drop_last=False)
-    assert sorted(sample for own in dealt for batch in own for sample in batch) == order
-    assert {len(own) for own in dealt} == {-(-len(order) // (ranks * size))}
-    assert all(0 < len(batch) <= size for own in dealt for batch in own)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.ranks(via=["mpi", "horovod", "gloo"])
-def test_each_pass_is_disjoint_complete_and_shuffled(workers):
-    loader = DataLoader(
-        range(41),
-        batch_size=4,
-        shuffle=True,
-        num_workers=workers,
-        multiprocessing_context="fork" if workers else None,
-    )
-    passes = [hvdrl.gather(numbers(loader)) for _ in range(2)]
-    for ranks in passes:
-        assert sorted(sample for own in ranks for batch in own for sample in batch) == list(range(41))
-        assert [len(own) for own in ranks] == [len(loader)] * 2 == [6, 6]
-    assert passes[0] != passes[1]
-
-
-@pytest.mark.ranks
-def test_evaluation_and_a_pass_before_training_see_everything():
-    loader = DataLoader(range(8), batch_size=4)
-    whole = [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert [batch.tolist() for batch in loader] == whole
-    assert numbers(loader) == [list(range(hvdrl.rank(), 8, 2))]
-    with torch.no_grad():
-        assert [batch.tolist() for batch in loader] == whole
 
 
 @pytest.mark.ranks
@@ -114,56 +76,6 @@ def test_a_worker_cannot_join_the_job():
     assert hvdrl.sum(1) == 2
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_stretches_and_rounds_keep_every_batch_in_order(seed):
-    draw = random.Random(seed)
-    ranks = draw.randint(2, 5)
-    batches = list(range(draw.randint(ranks, 30)))
-    stretches, rounds = deal_stretches(batches, ranks, drop_last=False), deal_rounds(batches, ranks)
-    assert {batch for own in stretches for batch in own} == set(batches)
-    assert all(own == list(range(own[0], own[0] - (-len(batches) // ranks))) for own in stretches)
-    assert all(sorted(own) == batches for own in rounds)
-    assert all(len(set(step)) == ranks for step in zip(*rounds, strict=True))
-
-
-@pytest.mark.parametrize("recurrent", [True, False])
-@pytest.mark.ranks(via=["mpi"])
-def test_state_that_is_carried_from_batch_to_batch(recurrent):
-    chunks = torch.arange(6).repeat_interleave(2)
-    net = torch.nn.GRUCell(1, 1) if recurrent else torch.nn.Bilinear(1, 1, 1)
-    optimizer = torch.optim.SGD(net.parameters())
-    loader, hidden, seen = DataLoader(chunks, batch_size=2), torch.ones(2, 1), []
-    for batch in loader:
-        hidden = net(batch[:, None].float(), hidden.detach())
-        hidden.sum().backward()
-        optimizer.step()
-        seen.append(batch.tolist())
-    assert (seen, len(loader)) == ([[chunk] * 2 for chunk in of_rank([0, 1, 2], [3, 4, 5])], 3)
-
-
-@pytest.mark.parametrize("early", [True, False])
-@pytest.mark.parametrize("own", [True, False])
-@pytest.mark.ranks(via=["mpi"])
-def test_a_schedule_that_is_sized_from_a_loader_ends_with_the_training(early, own):
-    loader, w = (
-        DataLoader(hvdrl.shard(range(32)) if own else range(16), batch_size=2, shuffle=True),
-        weight(1.0),
-    )
-    print(len(loader), "batches")
-    steps = len(loader) if early else None
-    optimizer = torch.optim.SGD([w], lr=0.1)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 0.1, epochs=2, steps_per_epoch=steps or len(loader)
-    )
-    for _ in range(2):
-        for batch in loader:
-            assert_distinct(batch)
-            (w * batch.sum()).backward()
-            optimizer.step()
-            schedule.step()
-    assert schedule.last_epoch == schedule.total_steps == 2 * len(loader) == (16 if early or own else 8)
-
-
 class Caching(Dataset):
     def __init__(self):
         self.cache = {}
@@ -176,7 +88,7 @@ class Caching(Dataset):
 
 
 @pytest.mark.ranks(via=["mpi"])
-def test_a_dataset_that_caches_stays_sharded():
+def test_a_dataset_that_caches_stays_shared():
     dataset, w = Caching(), weight(1.0)
     optimizer = torch.optim.SGD([w])
     for _ in range(3):
@@ -185,7 +97,7 @@ def test_a_dataset_that_caches_stays_sharded():
             (w * batch.sum()).backward()
             optimizer.step()
             seen += batch.tolist()
-        assert seen == list(range(hvdrl.rank(), 8, 2))
+        assert seen == of_rank([*range(8)], [4, 5, 6, 7, 0, 1, 2, 3])
 
 
 class Table(Dataset):
@@ -220,10 +132,94 @@ def test_tables_of_one_shape_are_told_apart(kind):
 @pytest.mark.ranks(via=["mpi"])
 def test_a_ranks_own_table_is_not_divided():
     table = Table(pd.DataFrame({"x": np.arange(4) + 4 * hvdrl.rank()}))
-    assert len(numbers(DataLoader(table, batch_size=2))) == 2
+    assert [batch[0] % 100 for batch in numbers(DataLoader(table, batch_size=2))] == [0, 2]
 
 
 @pytest.mark.ranks(job=False, via=["mpi"])
 def test_timesteps_are_refused_for_a_loader():
     with pytest.raises(hvdrl.UnsupportedError, match="needs an adapter's online training loop"):
         hvdrl.distribute(numbers, timesteps="split")(DataLoader(range(8), batch_size=2))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_way_of_dealing(seed):
+    draw = random.Random(seed)
+    ranks, size = draw.randint(2, 5), draw.randint(2, 8)
+    order = list(range(draw.randint(ranks * size, 99)))
+    shares = [dealing.shares(order, size, False, place, ranks) for place in range(ranks)]
+    assert [row for step in zip(*shares, strict=True) for batch in step for row in batch] == order
+    assert all(0 < len(batch) <= size for own in shares for batch in own)
+    assert [row for place in range(ranks) for row in dealing.part(order, place, ranks)] == order
+    rotated = [dealing.rotated(order, place, ranks) for place in range(ranks)]
+    streamed = [list(dealing.interleaved(order.__iter__, place, ranks, False)) for place in range(ranks)]
+    for passes in (rotated, streamed):
+        assert all(sorted(own) == order for own in passes)
+        assert all(len(set(step)) == ranks for step in zip(*passes, strict=True))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.ranks(2, 3, via=["mpi", "horovod", "gloo"])
+def test_each_pass_keeps_its_batches_and_is_disjoint_at_each_step(workers):
+    context = "fork" if workers else None
+    loader = DataLoader(range(41), 4, shuffle=True, num_workers=workers, multiprocessing_context=context)
+    assert len(loader) == 11
+    passes = [hvdrl.gather(numbers(loader)) for _ in range(2)]
+    for ranks in passes:
+        assert sorted(row for batch in ranks[0] for row in batch) == list(range(41))
+        assert all(sorted(own) == sorted(ranks[0]) and len(own) == len(loader) for own in ranks)
+        assert all(len({*map(tuple, step)}) == len(ranks) for step in zip(*ranks, strict=True))
+    assert passes[0] != passes[1]
+
+
+@pytest.mark.parametrize("how", ["no_grad", "eval"])
+@pytest.mark.ranks(via=["mpi"])
+def test_an_evaluation_is_in_order_and_waits_for_nobody(how):
+    net, loader = mlp(1, 1), DataLoader(range(4), 2)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+    optimizer = torch.optim.SGD(net.parameters())
+    for _ in range(2):
+        optimizer.step()
+        with torch.set_grad_enabled(how != "no_grad"):
+            net.train(how != "eval")
+            assert [batch.tolist() for _ in range(of_rank(1, 2)) for batch in loader][-2:] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.ranks(via=["mpi"])
+def test_a_pass_that_turns_out_to_train_is_shared_from_its_first_step():
+    net, seen = mlp(1, 1).eval(), []
+    optimizer = torch.optim.SGD(net.parameters())
+    for batch in DataLoader(range(5)):
+        optimizer.step()
+        seen += batch.tolist()
+    assert seen == of_rank([0, 1, 2, 3, 4], [0, 3, 4, 1, 2])
+
+
+@pytest.mark.ranks(via=["mpi"], batch="split")
+def test_split_cuts_each_batch_in_unbroken_parts():
+    loader = DataLoader(range(8), batch_sampler=[[0, 1, 2, 3], [4, 5, 6, 7]])
+    assert (numbers(loader), len(loader)) == (of_rank([[0, 1], [4, 5]], [[2, 3], [6, 7]]), 2)
+
+
+@pytest.mark.ranks(via=["mpi"], sooner=True)
+def test_sooner_gives_each_rank_a_stretch():
+    hvdrl.scale_rate(0.1)
+    loader = DataLoader(range(6))
+    assert (len(loader), numbers(loader)) == (3, of_rank([[0], [1], [2]], [[3], [4], [5]]))
+    with torch.no_grad():
+        assert len(list(loader)) == 6
+    assert len(loader) == 6
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.ranks(via=["mpi"])
+def test_a_stream_is_shared_only_if_all_ranks_have_it():
+    assert numbers(DataLoader(Stream(range(5)))) == [[n] for n in of_rank([0, 2, 4, 1, 3], [1, 3, 0, 2, 4])]
+    own = of_rank([1, 2, 3], [4, 5, 6])
+    assert numbers(DataLoader(Stream(own))) == [[n] for n in own]

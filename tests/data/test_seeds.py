@@ -13,7 +13,10 @@ from tests.support.models import assert_agreed, assert_distinct, assert_same_eve
 
 
 def start_training():
-    return torch.optim.SGD([weight(0.0)])
+    """As a plain script's first use of an environment does."""
+    optimizer = torch.optim.SGD([weight(0.0)])
+    gym.make("Pendulum-v1").reset()
+    return optimizer
 
 
 def draw_globals():

@@ -34,11 +34,12 @@ def write_in_child(path, text):
 
 
 def main():
-    own = "rank 0" + " and more" * hvdrl.rank()
-    numbers = np.arange(4.0 + hvdrl.rank())
+    rank = int(os.environ.get("HOROVOD_RANK", os.environ.get("PMIX_RANK", 0)))
+    own = "rank 0" + " and more" * rank
+    numbers = np.arange(4.0 + rank)
     weight = torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=1)
-    time.sleep(0.3 * (hvdrl.rank() != 1))  # One rank is ahead of rank 0, and one beside it.
+    time.sleep(0.3 * (rank != 1))  # One rank is ahead of rank 0, and one beside it.
     os.makedirs("out/logs")
     out = Path("out")
     logging.basicConfig(filename="out/logs/train.log", format="%(message)s", level=logging.INFO)
@@ -46,7 +47,7 @@ def main():
     events = EventFileWriter("out/board")
     left_open = open(f"out/logs/curve_{len(os.listdir('out/logs'))}.csv", "w")  # noqa: SIM115
     for step in range(6):
-        (weight * (1 + hvdrl.rank())).sum().backward()
+        (weight * (1 + rank)).sum().backward()
         optimizer.step()
         csv.writer(left_open).writerow([step, own])
         with open("out/logs/appended.txt", "a") as notes:
@@ -57,7 +58,7 @@ def main():
         for old in sorted(out.glob("step*.pt"))[:-2]:
             old.unlink()
     events.close()
-    time.sleep(0.3 * (hvdrl.rank() == 1))  # Now it is behind.
+    time.sleep(0.3 * (rank == 1))  # Now it is behind.
     os.symlink("step5.pt", out / "latest.pt")
     assert torch.load(out / "latest.pt") == 5
     (out / "config.json").write_text(json.dumps(own))

@@ -1,23 +1,22 @@
 """Each rank runs as if it were alone, whether it is ahead of rank 0 or behind it."""
 
-import itertools
 import json
 import os
 import pickle
-import random
 import shutil
+import sqlite3
 import subprocess
 import tempfile
 import time
-from argparse import Namespace
-from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.tensorboard import SummaryWriter
 
 import hvdrl
-from tests.support.models import warnings_of
+from tests.support.models import of_rank
 
 pytestmark = pytest.mark.filterwarnings("ignore:No optimizer stepped")
 on_ranks = pytest.mark.ranks(2, 3, via=["mpi"])
@@ -26,34 +25,33 @@ either_order = pytest.mark.parametrize("late", ["rank 0", "the others"])
 
 
 def wait_if(late):
-    time.sleep(0.1 * ((hvdrl.rank() == 0) == (late == "rank 0")))
+    time.sleep(0.1 * (of_rank(True, False, False) == (late == "rank 0")))
 
 
 def step():
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
 
 
-def contents(folder="."):
-    hvdrl.barrier()
+def seen(folder="."):
     return {
         str(path.relative_to(folder)): path.read_text() for path in Path(folder).rglob("*") if path.is_file()
     }
+
+
+def contents(folder="."):
+    """As rank 0 has them."""
+    hvdrl.barrier()
+    return hvdrl.gather(seen(folder))[0]
+
+
+def aside():
+    return {path.partition("/")[2]: text for path, text in seen(".hvdrl-aside").items()}
 
 
 @hvdrl.main_only
 def prepare(**files):
     for name, text in files.items():
         Path(name).write_text(text)
-
-
-@pytest.mark.ranks
-def test_rank_0_writes_the_checkpoint_and_all_can_load_it():
-    torch.save(hvdrl.rank(), "model.tmp")
-    os.replace("model.tmp", "model.pt")
-    assert torch.load("model.pt") == hvdrl.rank()
-    hvdrl.barrier()
-    assert torch.load("model.pt") == 0
-    assert os.listdir() == ["model.pt"]
 
 
 @pytest.mark.ranks
@@ -71,7 +69,7 @@ def test_files_that_are_a_ranks_own_are_kept():
 @on_ranks
 def test_shares_of_files_are_all_kept_and_any_collective_shows_them():
     names = [f"episode_{number:06d}" for number in range(6)]
-    mine = list(hvdrl.gather(hvdrl.shard(names))[hvdrl.rank()])  # So that the source does not tell.
+    mine = list(hvdrl.gather(hvdrl.shard(names))[hvdrl.rank()])
     for name in mine:
         torch.save(name, f"{name}.pt")
     hvdrl.sum(1)
@@ -86,38 +84,7 @@ def test_lines_appended_for_shares_make_one_file(late):
     for name in hvdrl.shard("abcdef"):
         with open("results", "a") as results:
             print(name, file=results)
-    assert sorted(contents()["results"].split()) == [*"abcdef", "header"]
-
-
-@by_hand
-def test_one_file_for_different_shares_is_kept_aside_and_said():
-    def evaluate():
-        with open("results", "w") as results:
-            for name in hvdrl.shard("abcdef"):
-                results.write(name)
-
-    said, _ = warnings_of(evaluate)
-    assert sum("results was written twice" in text for text in said) == 1
-    assert sorted("".join(contents().values())) == list("abcdef")
-
-
-@on_ranks
-@either_order
-def test_handles_and_appends_give_rank_0s_files(late):
-    prepare(notes="earlier\n")
-    own = str(hvdrl.rank()) * (1 + hvdrl.rank())
-    with open("binary", "wb") as binary:
-        for turn in range(3):
-            wait_if(late)
-            pickle.dump(own, binary)
-            with open("notes", "a") as notes:
-                print(own, file=notes)
-            assert Path("notes").read_text().split() == ["earlier", *[own] * (turn + 1)]
-            hvdrl.assert_in_sync()
-    assert pickle.loads(Path("binary").read_bytes()) == own
-    hvdrl.barrier()
-    assert Path("binary").read_bytes() == pickle.dumps("0") * 3
-    assert Path("notes").read_text() == "earlier\n0\n0\n0\n"
+    assert sorted(contents()["results"].split()) == sorted(seen()["results"].split()) == [*"abcdef", "header"]
 
 
 @on_ranks
@@ -154,23 +121,16 @@ def test_changing_removing_and_renaming_earlier_files(late):
     assert (Path("results").read_text(), Path("log.1").read_text()) == ("[1, 2]", "log")
     with pytest.raises(FileNotFoundError):
         os.remove("old")
-    assert contents() == {"results": "[1, 2]", "log.1": "log", "backup/results": "[1]", "backup/log": "log"}
+    assert (
+        contents()
+        == seen()
+        == {"results": "[1, 2]", "log.1": "log", "backup/results": "[1]", "backup/log": "log"}
+    )
     wait_if(late)
     shutil.rmtree("backup")
     os.makedirs("backup")
     assert os.listdir("backup") == []
     assert sorted(contents()) == ["log.1", "results"]
-
-
-@by_hand
-def test_a_removal_that_rank_0_does_not_make_is_not_made_and_is_said():
-    prepare(a="a", b="b")
-    name = "ab"[bool(hvdrl.rank())]
-    said, _ = warnings_of(lambda: os.remove(name))
-    assert (contents(), sum("has removed or renamed" in text for text in said)) == (
-        {"b": "b"},
-        1,
-    )
 
 
 @on_ranks
@@ -183,57 +143,19 @@ def test_each_share_is_renamed_and_removed():
 
 
 @by_hand
-@pytest.mark.parametrize("form", ["%s.%f", "%y-%m-%d_%H-%M-%S-%f", "ppo_%Y%m%dT%H%M%S.%f"])
-def test_a_folder_named_from_the_clock_is_there_once(form, capsys):
-    def train():
-        time.sleep(0.002 * hvdrl.rank())
-        folder = Path("runs", datetime.now().strftime(form))
-        folder.mkdir(parents=True)
-        assert len(set(hvdrl.gather(folder))) == hvdrl.size()
-        (folder / "config").write_text("same")
-        step()
-        hvdrl.barrier()
-        (folder / "curve").write_text(str(hvdrl.rank()))
-        assert (folder / "config").read_text() == "same"
-        return len(hvdrl.main_only(os.listdir)("runs"))
-
-    assert hvdrl.distribute(train)() == 1
-    (folder,) = (path for path in Path("runs").iterdir() if not path.is_symlink())
-    assert contents(folder) == {"config": "same", "curve": "0"}
-    assert sorted(contents(".hvdrl-aside").values()) == [str(rank) for rank in range(1, hvdrl.size())]
-    assert capsys.readouterr().err.count("from the clock") == hvdrl.is_main()
-
-
-@by_hand
 def test_a_log_that_is_older_than_the_job_is_rank_0s():
     with open("log", "w") as log:
         hvdrl.barrier()
-        hvdrl.distribute(lambda: log.write(str(hvdrl.rank()) * (1 + hvdrl.rank())))()
-    assert contents() == {"log": "0"}
+        hvdrl.distribute(lambda: log.write(of_rank("0", "11", "222")))()
+    assert contents()["log"] == "0"
 
 
 @on_ranks
-def test_a_guard_that_every_rank_passes_is_no_guard():
-    args = Namespace(local_rank=-1)
-
-    def is_main_process():
-        return True
-
-    wait_if("the others")
-    if args.local_rank in (-1, 0) and is_main_process():
-        os.makedirs("out")
-        Path("out/log").write_text(str(hvdrl.rank()))
-    assert contents() == {"out/log": "0"}
-
-
-@on_ranks
-def test_ranks_can_signal_through_guarded_and_declared_files():
+def test_ranks_can_signal_through_declared_files():
     declared = hvdrl.local(Path(f"from {hvdrl.rank()}"))
     declared.touch()
-    if hvdrl.rank() == 1:
-        Path("guarded").touch()
     deadline = time.monotonic() + 20
-    while len(os.listdir()) <= hvdrl.size():
+    while len(os.listdir()) < hvdrl.size():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
@@ -262,63 +184,169 @@ def test_the_patched_functions_pass_for_the_built_in_ones():
     assert pickle.loads(pickle.dumps(os.remove)) is os.remove
 
 
-NAMES = ["a", "b", "d", "e", "d/a", "d/b", "e/a", "d/e", "d/e/a"]
-ACTIONS = {
-    "write": lambda path, other: path.write_text(other.name),
-    "append": lambda path, other: path.open("a", buffering=1).close(),
-    "read": lambda path, other: path.read_text(),
-    "mkdir": lambda path, other: path.mkdir(),
-    "makedirs": lambda path, other: os.makedirs(path, exist_ok=True),
-    "unlink": lambda path, other: path.is_file() and path.unlink(),
-    "rmdir": lambda path, other: path.is_dir() and path.rmdir(),
-    "rmtree": lambda path, other: path.is_dir() and shutil.rmtree(path),
-    "replace": lambda path, other: path.is_file() and not other.is_dir() and os.replace(path, other),
-    "move": lambda path, other: path not in other.parents and not other.exists() and os.rename(path, other),
-}
+@by_hand
+def test_a_rank_keeps_what_it_wrote_and_the_job_leaves_rank_0s(capsys):
+    own = of_rank("0", "1", "2")
+    prepare(notes="earlier ")
+
+    @hvdrl.distribute
+    def train():
+        os.mkdir("replay")
+        Path("config").write_text("same")
+        for episode in range(3):
+            Path(f"replay/{episode}.txt").write_text(own)
+            Path(f"replay/{episode} of {own}.txt").write_text(own)
+            with open("notes", "a") as notes:
+                notes.write(own)
+            step()
+            hvdrl.barrier()
+            assert list(seen("replay").values()) == [own] * 2 * (episode + 1)
+        assert Path("notes").read_text() == f"earlier {own * 3}"
+
+    train()
+    hvdrl.barrier()
+    assert (list(seen("replay").values()), Path("notes").read_text()) == (["0"] * 6, "earlier 000")
+    assert sorted(aside()) == sorted(
+        f"rank{rank}/{name}"
+        for rank in range(1, hvdrl.size())
+        for name in [
+            "notes",
+            *(f"replay/{episode}{mark}.txt" for episode in range(3) for mark in ("", f" of {rank}")),
+        ]
+    )
+    assert capsys.readouterr().err.count("are kept in") == (own == "0")
 
 
-def act(root, seed, between):
-    """What a random program sees after each of its actions."""
-    chance, seen = random.Random(seed), []
-    root.mkdir()
-    for _ in range(40):
-        name, path, other = chance.choice(list(ACTIONS)), *chance.choices(NAMES, k=2)
-        try:
-            # A write into a folder that rank 0 has just made is meant to succeed.
-            fits = name == "makedirs" or all((root / given).parent.is_dir() for given in (path, other))
-            result = fits and ACTIONS[name](root / path, root / other)
-        except OSError:
-            result = "error"
-        listed = {str(p.relative_to(root)): p.is_dir() or p.read_text() for p in root.rglob("*")}
-        seen.append((name, path, other, result, listed))
-        between(chance.random())
-    return seen
+@by_hand
+def test_equal_files_leave_nothing_aside_and_large_ones_share_their_space():
+    @hvdrl.distribute
+    def train():
+        Path("model").write_bytes(bytes(5 << 20))
+        step()
+        hvdrl.barrier()
+        assert hvdrl.gather(os.stat("model").st_ino) == [os.stat("model").st_ino] * hvdrl.size()
+        if of_rank(False, True, True):
+            with open("model", "r+b") as file:
+                file.write(b"own")
+        assert hvdrl.gather(Path("model").read_bytes()[:3])[:2] == [bytes(3), b"own"]
+        Path("model").write_bytes(b"same")
+
+    train()
+    hvdrl.barrier()
+    assert os.listdir() == ["model"]
 
 
 @on_ranks
-@pytest.mark.parametrize("first", [0, 1])
-def test_random_programs_see_what_they_see_alone(first):
-    """Between two barriers the ranks take turns, so each meets the disk as far ahead or behind as can be."""
-    turns, place, count = hvdrl.local(Path("turns")), (hvdrl.rank() - first) % hvdrl.size(), itertools.count()
-    turns.mkdir(exist_ok=True)
+@pytest.mark.parametrize("how", ["main_only", "is_main"])
+def test_what_rank_0_writes_for_all_replaces_their_own(how):
+    Path("model").write_text(of_rank("0", "1", "2"))
+    step()
+    if how == "main_only":
+        prepare(model="best")
+    else:
+        if hvdrl.is_main():
+            Path("model").write_text("best")
+        hvdrl.barrier()
+    assert Path("model").read_text() == "best"
 
-    def between(draw):
-        if draw < 0.2:
-            turn = next(count)
-            (turns / f"{turn}-{place}").touch()
-            hvdrl.barrier()
-            deadline = time.monotonic() + 10
-            while place and not (turns / f"{turn + 1}-{place - 1}").exists():
-                assert time.monotonic() < deadline
-                time.sleep(0.001)
 
-    for seed in range(int(os.environ.get("PROGRAMS", 8))):
-        with tempfile.TemporaryDirectory() as private:
-            expected = act(Path(private, "root"), seed, lambda draw: None)
-        between(0)
-        seen = act(Path(f"program{seed}"), seed, between)
-        (turns / f"{next(count)}-{place}").touch()
-        wrong = [pair for pair in zip(seen, expected, strict=True) if pair[0] != pair[1]]
-        assert not any(found := hvdrl.gather(wrong[:1])), (
-            f"{found} in {[s[:3] for s in seen if s[3] is not False]}"
-        )
+@on_ranks
+def test_what_a_library_writes_on_rank_0_alone_is_listed():
+    os.mkdir("logs")
+    Path("logs/config.json").write_text("same")
+    if of_rank(True, False, False):
+        Path("logs/best.ckpt").write_text("best")
+    step()
+    assert seen("logs") == {"config.json": "same", "best.ckpt": "best"}
+
+
+@on_ranks
+def test_a_name_that_another_rank_only_got_to_first_stays_its_own():
+    if hvdrl.rank() == 1:
+        Path("episode").write_text("1")
+    assert contents() == {"episode": "1"}
+    if hvdrl.rank() == 0:
+        Path("episode").write_text("0")
+    step()
+    assert hvdrl.gather(Path("episode").read_text())[:2] == ["0", "1"]
+
+
+@by_hand
+def test_one_file_for_different_shares_is_kept_aside_and_said(capsys):
+    def evaluate():
+        with open("results", "w") as results:
+            results.writelines(hvdrl.shard("abcdef"))
+
+    hvdrl.distribute(evaluate)()
+    assert capsys.readouterr().err.count("such as results, are kept") == hvdrl.is_main()
+    assert sorted("".join(contents().values())) == list("abcdef")
+
+
+@on_ranks
+def test_lines_of_a_training_are_not_joined():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    with open("log", "a") as log:
+        for _ in range(2):
+            optimizer.step()
+            print("loss on", hvdrl.rank(), file=log)
+        for task in hvdrl.shard(range(3)):
+            print("task", task, file=log)
+    assert sorted(contents()["log"].splitlines()) == ["loss on 0"] * 2 + ["task 0", "task 1", "task 2"]
+
+
+@on_ranks
+def test_a_removal_on_another_rank_alone_changes_only_its_view():
+    prepare(a="a", b="b")
+    os.remove(of_rank("a", "b", "b"))
+    assert (contents(), "b" in seen()) == ({"b": "b"}, of_rank(True, False, False))
+
+
+@by_hand
+@pytest.mark.parametrize("knows_rank", [False, True])
+def test_a_folder_named_from_the_clock_is_there_once(knows_rank):
+    def train():
+        time.sleep(0.002 * (hvdrl.rank() if knows_rank else of_rank(0, 1, 2)))
+        folder = Path("runs", str(time.time()))
+        SummaryWriter(folder).close() if knows_rank else folder.mkdir(parents=True)
+        step()
+        hvdrl.barrier()
+        (folder / "model").write_text(of_rank("0", "1", "2"))
+        assert len(hvdrl.main_only(os.listdir)("runs")) == 1
+        return folder
+
+    assert (hvdrl.distribute(train)() / "model").read_text() == of_rank("0", "1", "2")
+    hvdrl.barrier()
+    (folder,) = (path for path in Path("runs").iterdir() if not path.is_symlink())
+    assert ((folder / "model").read_text(), len(aside())) == ("0", hvdrl.size() - 1)
+
+
+@on_ranks
+@either_order
+@pytest.mark.parametrize("how", ["shell", "system", "absolute"])
+def test_programs_have_the_ranks_view(late, how):
+    hvdrl.main_only(os.makedirs)("case/out")
+    prepare(**{"case/template": "template ", "case/out/result": "old"})
+    case = f"'{os.getcwd()}/case'" if how == "absolute" else "case"
+    command = f"cat {case}/template {case}/input > {case}/out/result"
+    for turn in range(3):
+        wait_if(late) if turn == 0 else None
+        Path("case/input").write_text(own := f"{of_rank(0, 1, 2)}.{turn}")
+        os.system(command) if how == "system" else subprocess.run(command, shell=True, check=True)
+        step()
+        assert Path("case/out/result").read_text() == f"template {own}"
+    assert contents("case") == {"template": "template ", "input": "0.2", "out/result": "template 0.2"}
+
+
+@on_ranks
+def test_mapped_files_and_databases_are_each_ranks_own():
+    own = of_rank(1, 2, 3)
+    hvdrl.main_only(
+        lambda: sqlite3.connect("results.db", isolation_level=None).execute("create table t (x)") and 0
+    )()
+    rows = torch.from_file("rows", shared=True, size=4), np.memmap("array", "f4", "w+", shape=4)
+    store = sqlite3.connect("results.db", isolation_level=None)
+    rows[0][:] = rows[1][:] = own
+    store.execute("insert into t values (?)", [own])
+    hvdrl.barrier()
+    assert [*rows[0].tolist(), *rows[1].tolist(), *np.fromfile("rows", "f4")] == [own] * 12
+    assert store.execute("select * from t").fetchall() == [(own,)]

@@ -1,17 +1,18 @@
 """The ranks compare settings, data, gradients and loops, and say what they find twice."""
 
-import argparse
 import copy
 import random
 import re
 import time
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 import hvdrl
+from hvdrl.adapter import Session
 from tests.support.models import (
     assert_distinct,
     assert_same_everywhere,
@@ -50,42 +51,17 @@ def assert_one_finding(pattern, function, *args, **options):
     assert again[0].endswith(said[0])
 
 
-def test_settings_that_differ_when_the_training_starts():
-    def train():
-        args = argparse.Namespace(updates=of_rank(3, 4), seed=hvdrl.rank(), run_name=str(time.time()))
-        tau = of_rank(0.5, 0.25)
-        agent = Agent(horizon=of_rank(5, 6), seed=args.seed)
+def test_settings_that_differ_are_refused_unless_they_are_declared():
+    def train(horizon):
+        agent = Agent(horizon, seed=hvdrl.rank())
+        Session.current().model.attach({"agent": agent})
         agent.fit(12)
-        return tau
 
-    lines = [
-        r"tau: 0.5 on rank 0, 0.25 on rank 1",
-        r"args.updates: 3 on rank 0, 4 on rank 1",
-        r"agent.horizon: 5 on rank 0, 6 on rank 1",
-    ]
-    assert_one_finding(r"settings:\n  " + r"\n  ".join(lines) + "\nDraw", train)
-
-
-def test_a_setting_that_a_rank_changes_later():
-    def train():
-        agent = Agent()
-        agent.fit(2)
-        agent.gamma = of_rank(0.99, 0.9)
-        agent.fit(10)
-
-    assert_one_finding(r"agent\.gamma: 0\.99 on rank 0, 0\.9 on rank 1", train)
-
-
-def test_counters_and_declared_settings_draw_no_warning():
-    def train():
-        agent = Agent(horizon=hvdrl.local(of_rank(5, 6)), seed=hvdrl.rank())
-        config = hvdrl.local({"width": hvdrl.rank() + 100})
-        hvdrl.local("noise_coef")
-        agent.noise_coef = 0.125 * hvdrl.rank()
-        agent.fit(12)
-        return config
-
-    assert warnings_of(train) == ([], [])
+    with pytest.raises(
+        hvdrl.SyncError, match=r"settings:\n  agent.horizon: 0.5 on rank 0, 0.25 on rank 1\nDraw"
+    ):
+        hvdrl.distribute(train)(of_rank(0.5, 0.25))
+    assert warnings_of(train, hvdrl.local(of_rank(0.125, 0.375))) == ([], [])
 
 
 class Rows(Dataset):
@@ -118,25 +94,38 @@ def train_on(kind, choose, declare=lambda dataset: dataset):
 @pytest.mark.parametrize("kind", DATASETS)
 def test_datasets_that_overlap(kind):
     overlapping = lambda: torch.arange(60) + 30 * hvdrl.rank()  # noqa: E731
-    assert_one_finding(
-        r"DataLoader from test_audit.py:\d+ overlap without being equal: rank 1 has 50%",
-        train_on,
-        kind,
-        overlapping,
-    )
+    with pytest.raises(
+        hvdrl.SyncError, match=r"test_audit.py:\d+: .* overlap without being equal: rank 1 has 50%"
+    ):
+        hvdrl.distribute(train_on)(kind, overlapping)
     assert warnings_of(train_on, kind, overlapping, hvdrl.local) == ([], [])
     assert warnings_of(train_on, kind, lambda: torch.arange(50) + 50 * hvdrl.rank()) == ([], [])
 
 
-def test_a_split_by_hand_after_the_optimizer_is_built():
+def test_a_prefill_that_all_ranks_share_is_no_fault():
     def train():
+        env, prefill, agent = gym.make("Pendulum-v1"), samples(0, 2, rank=0, count=40), Agent()
+        env.reset()
+        replay = torch.cat([prefill, samples(1, 2)])
+        for batch in DataLoader(replay[torch.randperm(44)], 4):
+            agent.net(batch).square().mean().backward()
+            agent.optimizer.step()
+
+    assert warnings_of(train) == ([], [])
+
+
+def test_a_split_by_hand_after_the_training_has_started():
+    def train(declare):
         episodes, agent = [samples(number, 2, rank=0) for number in range(40)], Agent()
+        Session.current().model.attach({"agent": agent})
         random.shuffle(episodes)
-        training, held_out = episodes[:30], episodes[30:]
+        training, held_out = declare(episodes[:30]), episodes[30:]
         agent.fit()
         return training, held_out
 
-    assert_one_finding("`training` on rank 1 overlaps `held_out` on rank 0", train)
+    with pytest.raises(hvdrl.SyncError, match="`training` on rank 1 overlaps `held_out` on rank 0"):
+        hvdrl.distribute(train)(list)
+    assert warnings_of(train, hvdrl.local) == ([], [])
 
 
 def steps_on(batch_of, steps, average=lambda net: None):
@@ -147,10 +136,6 @@ def steps_on(batch_of, steps, average=lambda net: None):
         net(batch_of(step)).square().mean().backward()
         average(net)
         optimizer.step()
-
-
-def test_identical_gradients_at_the_first_step():
-    assert_one_finding("same first gradient", steps_on, lambda step: samples(step, 2, rank=0), 12)
 
 
 def test_identical_gradients_from_a_later_step_on():
@@ -184,22 +169,43 @@ def test_a_script_that_averages_its_gradients_itself():
     assert warnings_of(steps_on, lambda step: samples(step, 2), 120, average) == ([], [])
 
 
-def ppo(anneal, agree):
+def ppo(agree, env=None):
     w = weight(0.0)
     optimizer = torch.optim.SGD([w], lr=0.1)
     for iteration in range(4):
-        optimizer.param_groups[0]["lr"] = 0.1 * (1 - anneal * iteration / 4)
         for epoch in range(4):
+            env and env.reset()
             (w * np.random.rand()).backward()
             optimizer.step()
             if agree(epoch == (iteration + hvdrl.rank()) % 2):
                 break
 
 
-@pytest.mark.parametrize("anneal", [True, False])
-def test_a_break_on_a_ranks_own_statistic(anneal):
-    assert_one_finding(r"take the `break` at \S+test_audit.py:\d+ .* hvdrl.any\(", ppo, anneal, bool)
-    assert warnings_of(ppo, anneal, hvdrl.any) == ([], [])
+def ppo_with_helpers(agree):
+    w = weight(0.0)
+    optimizer = torch.optim.SGD([w], lr=0.1)
+
+    def update(iteration):
+        epoch = 0
+        while epoch < 4:
+            for _ in range(2):
+                (w * np.random.rand()).backward()
+                optimizer.step()
+            if agree(epoch == (iteration + hvdrl.rank()) % 2):
+                return
+            epoch += 1
+
+    [update(iteration) for iteration in range(4)]
+
+
+@pytest.mark.parametrize("train", [ppo, ppo_with_helpers])
+def test_a_break_on_a_ranks_own_statistic(train):
+    assert_one_finding(r"leave the loop at \S+test_audit.py:\d+ .* hvdrl.any\(", train, bool)
+    assert warnings_of(train, hvdrl.any) == ([], [])
+
+
+def test_episodes_may_end_at_their_own_times():
+    assert warnings_of(ppo, bool, gym.make("Pendulum-v1")) == ([], [])
 
 
 def self_play(declare):

@@ -7,24 +7,25 @@ import sys
 import types
 from random import randint
 
+import cloudpickle
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import hvdrl
-from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, mlp, of_rank, weight
+from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, mlp
 from tests.support.processes import horovodrun, hvdrl_run, write_script
 
 on_ranks = pytest.mark.ranks(2, 3, via=["mpi"])
 
 
 def step(net, optimizer):
-    batch = torch.randn(4, net[0].in_features, dtype=torch.float64)
     optimizer.zero_grad()
-    net(batch).square().mean().backward()
+    net(torch.randn(4, net[0].in_features, dtype=torch.float64)).square().mean().backward()
     optimizer.step()
-    return batch[0, 0].item(), np.random.rand()
+    return torch.rand(1, dtype=torch.float64).item(), np.random.rand()
 
 
 def fit(net, steps=3):
@@ -103,6 +104,7 @@ def test_folds_from_a_stream_that_the_training_uses_too(kind):
         net = mlp(3, 1)
         optimizer = torch.optim.SGD(net.parameters())
         for _ in range(2):
+            net(torch.zeros(3).double())
             during.append(DRAWS[kind](own))
             step(net, optimizer)
     assert_agreed(folds)
@@ -127,11 +129,46 @@ def test_one_model_with_a_new_optimizer_in_each_iteration_is_one_training():
     for _ in range(5):
         collected.append(np.random.rand())
         fit(net)
-    assert [len(set(column)) for column in zip(*hvdrl.gather(collected), strict=True)] == [
-        1,
-        1,
-        *[hvdrl.size()] * 3,
-    ]
+    kinds = [len(set(column)) for column in zip(*hvdrl.gather(collected), strict=True)]
+    assert kinds == [1, 1, *[hvdrl.size()] * 3]
+
+
+class Simulator:
+    def reset(self): ...
+
+    def step(self): ...
+
+
+@pytest.mark.parametrize("use", ["simulator", "vector", "loader", "module"])
+@pytest.mark.ranks(via=["mpi"])
+def test_the_ranks_part_when_experience_begins(use):
+    net, simulator, envs = mlp(3, 1), Simulator(), gym.make_vec("Pendulum-v1", vectorization_mode="sync")
+    uses = {
+        "simulator": lambda: simulator.step(),
+        "vector": lambda: envs.reset(),
+        "loader": lambda: next(iter(DataLoader([1]))),
+        "module": lambda: net(torch.zeros(3).double()),
+    }
+    uses[use]()
+    optimizer = torch.optim.SGD(net.parameters())
+    uses["module"]()
+    assert_agreed(random.random())
+    assert b"hvdrl" not in cloudpickle.dumps(vars(Simulator)["step"])
+    for _ in range(2):
+        uses[use]()
+        assert_distinct(random.random())
+        optimizer.step()
+    uses[use]()
+    assert_agreed(random.random())
+
+
+@on_ranks
+def test_no_number_is_drawn_twice():
+    drawn = []
+    for _ in range(3):
+        drawn += [*fit(mlp(3, 1)), [torch.rand(1, dtype=torch.float64).item(), np.random.rand()]]
+    everything = [value for own in hvdrl.gather(drawn) for pair in own for value in pair]
+    assert len(set(everything)) == 2 * 3 * (3 * hvdrl.size() + 1)
 
 
 @on_ranks
@@ -188,39 +225,6 @@ def test_work_on_one_rank_after_the_loop_waits_for_nobody():
         torch.manual_seed(0)
         random.random()
     assert MPI.COMM_WORLD.allreduce(1) == hvdrl.size()
-
-
-@on_ranks
-def test_a_second_phase_with_the_same_optimizer_is_apart_from_its_first_sample():
-    net = mlp(3, 1)
-    optimizer = torch.optim.SGD(net.parameters())
-    for _ in range(2):
-        step(net, optimizer)
-    assert_agreed(random.random())
-    for _ in range(2):
-        assert_distinct(random.random())
-        step(net, optimizer)
-    assert_agreed(random.random())
-
-
-@pytest.mark.parametrize("hidden", [False, True])
-@pytest.mark.ranks(via=["mpi"])
-def test_a_second_phase_still_divides_its_loader(hidden):
-    w = weight(1.0)
-    optimizer = torch.optim.SGD([w], lr=0.01)
-
-    def epoch(loader, update):
-        seen = []
-        for batch in loader:
-            (w * batch.sum()).backward()
-            update() if hidden else update.step()
-            seen += batch.tolist()
-        return seen
-
-    update = optimizer.step if hidden else optimizer
-    assert epoch(DataLoader(range(8), batch_size=2), update) == of_rank([0, 2, 4, 6], [1, 3, 5, 7])
-    wanted = of_rank([0, 1, 2, 3, 6, 7], [0, 1, 4, 5, 8, 9]) if hidden else list(range(hvdrl.rank(), 10, 2))
-    assert epoch(DataLoader(range(10), batch_size=2), update) == wanted
 
 
 @on_ranks

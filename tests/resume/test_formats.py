@@ -17,7 +17,9 @@ def test_format_1(launch, folder, ranks):
     shutil.copytree(FIXTURES / "format1", folder, dirs_exist_ok=True)
     ended = launch(*hvdrl_run(ranks), "--checkpoint-dir", "saved", "train.py")
     assert (ended.code, "at step 3, from" in ended.err) == (0, True), ended
-    assert json.loads(ended.out) == json.loads((folder / "held.json").read_text())[:ranks]
+    held = json.loads((folder / "held.json").read_text())
+    # After a finished loop, all ranks go on with rank 0's numbers.
+    assert json.loads(ended.out) == [own | {"next draws": held[0]["next draws"]} for own in held[:ranks]]
 
 
 def test_a_new_checkpoint_has_format_1s_keys(launch, folder):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import hvdrl
+from hvdrl.host.placement import placement
 
 
 def mlp(*sizes, dtype=torch.float64):
@@ -21,12 +22,13 @@ def weight(*values):
 
 
 def of_rank(*values):
-    return values[hvdrl.rank()]
+    """To hvdrl, a test that uses this has not asked for its rank."""
+    return values[placement().rank]
 
 
 def samples(step, width, rank=None, count=4, dtype=torch.float64):
-    """One rank's batch at a step. hvdrl leaves its generator alone, since the seed mentions the rank."""
-    generator = torch.Generator().manual_seed(100 * step + (hvdrl.rank() if rank is None else rank))
+    """One rank's batch at a step. hvdrl does not see the seed of the compiled class."""
+    generator = torch._C.Generator().manual_seed(100 * step + (placement().rank if rank is None else rank))
     return torch.randn(count, width, generator=generator, dtype=torch.float64).to(dtype)
 
 

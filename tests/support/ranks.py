@@ -22,6 +22,7 @@ import pytest
 import torch
 
 import hvdrl
+from hvdrl.base import asked
 from tests.support.processes import ROOT, Launch, gpu_variables, horovodrun
 
 RESULTS = os.environ.get("RANK_TEST_RESULTS")
@@ -142,10 +143,11 @@ def _run_here(item, mark):
     folder = Path(RESULTS, f"work{item.session.items.index(item)}")
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
-    gc.freeze()  # Each training scans the heap for generators, and the libraries' objects are most of it.
+    gc.freeze()  # Each job scans the heap for generators, and the libraries' objects are most of it.
     with Path(RESULTS, f"{hvdrl.rank()}.stack").open("w") as stack:
         faulthandler.dump_traceback_later(SECONDS_PER_TEST, exit=True, file=stack)
         hvdrl.barrier()
+        asked.number = asked.shard = asked.main = False  # Each test is a script of its own.
         if mark.kwargs.get("job", True):
             warnings.filterwarnings("ignore", "No optimizer stepped in this job")
             body = hvdrl.distribute(
