@@ -34,6 +34,14 @@ def test_the_quick_start_learns(launch, folder):
     assert sum(returns[-10:]) > 1.5 * sum(returns[:10])
 
 
+@pytest.mark.thorough
+def test_the_cleanrl_page_learns(launch, folder):
+    ended = launch(*hvdrl_run(2), write_script(folder, code("docs/cleanrl.md")), tracking=True)
+    assert (ended.code, "HvdrlWarning" in ended.err, len([*folder.glob("runs/*/policy.pt")])) == (0, False, 1), ended
+    falls = [value for _, value in tracking.curve(folder, *tracking.runs(folder), "falls")]
+    assert sum(falls[-5:]) < 0.5 * sum(falls[:5])
+
+
 @pytest.mark.slow
 def test_the_optuna_study(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, code("docs/optuna.md")))

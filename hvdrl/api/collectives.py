@@ -56,7 +56,7 @@ def all(flag: Any) -> bool:
 
 
 def barrier() -> None:
-    """Wait for all ranks. Afterwards each can read the files that the others have saved."""
+    """Wait for all ranks. Afterwards each can read rank 0's files, and those that are another rank's own."""
     world.group().gather("call hvdrl.barrier()", None, everyone=True)
     _settle_files()
 

@@ -1,4 +1,4 @@
-"""Guesses where a plain script starts another training, as in a loop over seeds.
+"""Finds where a plain script starts another training, as in a loop over seeds.
 
 It takes two signs. Since the last step, the script has built as many optimizers, on new parameters, as the training
 had. And it has seeded again, called a decorated function or begun a resumable loop, or else its records start over.

@@ -185,7 +185,7 @@ def test_scancel_leaves_time_to_save(cluster, folder, shell):
 
 @pytest.mark.parametrize("cause", ["preemption", "time limit"])
 def test_the_example_is_requeued_into_the_same_run(cluster, folder, cause):
-    job = submit(cluster, folder, "--exclusive", example(folder), "train.py", EVENT=BUSY)
+    job = submit(cluster, folder, "--cpus-per-task=4", example(folder), "train.py", EVENT=BUSY)
     cluster.wait((folder / "reached").exists)
     if cause == "preemption":
         submit(cluster, folder, "-N2", "--exclusive", "--partition=urgent", "--wrap", "true")
