@@ -37,7 +37,11 @@ def test_the_quick_start_learns(launch, folder):
 @pytest.mark.thorough
 def test_the_cleanrl_page_learns(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, code("docs/cleanrl.md")), tracking=True)
-    assert (ended.code, "HvdrlWarning" in ended.err, len([*folder.glob("runs/*/policy.pt")])) == (0, False, 1), ended
+    assert (ended.code, "HvdrlWarning" in ended.err, len([*folder.glob("runs/*/policy.pt")])) == (
+        0,
+        False,
+        1,
+    ), ended
     falls = [value for _, value in tracking.curve(folder, *tracking.runs(folder), "falls")]
     assert sum(falls[-5:]) < 0.5 * sum(falls[:5])
 

@@ -136,6 +136,10 @@ class _Locals(dict[str, Any]):
         self.read = True
         return super().get(name, default)
 
+    def __contains__(self, name: object) -> bool:
+        self.read = True
+        return super().__contains__(name)
+
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
         return dict, (self.copy(),)
 

@@ -103,8 +103,14 @@ class Ledger:
                     entry.common = streams.state(entry.stream)
                 entry.parted, entry.waiting = False, _Waiting(own, streams.name_of(entry.common))
 
+    def unite_globals(self) -> None:
+        """All ranks take rank 0's global streams, so those no longer differ by the script's own seeds."""
+        for entry in filter(None, map(self._entries.get, map(id, streams.global_streams()))):
+            entry.left_alone = False
+
     def lead(self) -> States:
         """On rank 0: the states for the other ranks to `follow`."""
+        self.unite_globals()
         for entry in self._alive():
             self._resume(entry)
             if entry.spared_at == streams.name_of(streams.state(entry.stream)):
@@ -118,6 +124,7 @@ class Ledger:
 
     def follow(self, leaders: States) -> None:
         """Take rank 0's states, and put this rank's own aside."""
+        self.unite_globals()
         for entry, state in self._matched(leaders):
             own, name = streams.state(entry.stream), streams.name_of(state)
             if entry.waiting and not entry.parted:

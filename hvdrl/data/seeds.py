@@ -218,4 +218,6 @@ class Seeds:
     def _borrow(self) -> list[tuple[Stream, Any]]:
         own = (ledger.read(), self._draws) if self._group.rank == 0 else None
         leaders, self._draws = self._group.broadcast("share the random streams", own, everyone=True)
+        if not self._state.training:
+            ledger.unite_globals()
         return ledger.borrow(leaders) if self._group.rank else []

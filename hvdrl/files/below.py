@@ -82,7 +82,6 @@ class Below:
             return path in self.journal.made and not was_there
         return exists(path) and posix.lstat(path).st_ctime > self.opened - _SKEW
 
-
     def may_be_removed(self, path: str) -> bool:
         """Whether rank 0 may be why the path is missing."""
         change = self.journal.find(path)

@@ -73,7 +73,7 @@ class Job:
         self.files: Files | None = None
         self.loaders: Loaders | None = None
         hooks = Hooks(
-            self.start_training,
+            self._start_loop,
             self.check,
             self._counters,
             self._restored,
@@ -252,6 +252,12 @@ class Job:
 
     def _counters(self) -> Mapping[str, Any]:
         return counters.stored(self.state, self.reports, self.engine)
+
+    def _start_loop(self) -> None:
+        """A collective. No stream may be set apart later, when it has taken a checkpoint's state."""
+        if self.seeds and self.state.distributed:
+            self.seeds.compare()
+        self.start_training()
 
     def _restored(self, things: Mapping[str, Any]) -> None:
         if self.engine:

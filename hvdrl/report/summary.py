@@ -26,8 +26,10 @@ class Summary:
         self._print([(topic, text)])
 
     def conclude(self, lines: dict[str, str]) -> None:
-        if lines:
-            self._print(list(lines.items()))
+        """A job without a step has not shown its summary, and still has to say where files were kept."""
+        unsaid = [] if self._shown else [line for line in self._lines if line[0] == "files"]
+        if lines or unsaid:
+            self._print([*unsaid, *lines.items()])
 
     def show(self, first: dict[str, str], last: dict[str, str]) -> None:
         self._shown = True

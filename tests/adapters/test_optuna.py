@@ -136,11 +136,12 @@ def test_ask_and_tell():
 
 
 def test_a_script_that_keeps_its_study_on_one_rank():
-    rate = None
-    if hvdrl.is_main():
-        trial = optuna.create_study(storage=STORAGE).ask()
-        rate = trial.suggest_float("rate", 0, 1)
-    assert (0 <= hvdrl.gather(rate)[0] <= 1, rows()) == (True, ["RUNNING"])
+    @hvdrl.main_only
+    def choose():
+        return optuna.create_study(storage=STORAGE).ask().suggest_float("rate", 0, 1)
+
+    (rate,) = set(hvdrl.gather(choose()))
+    assert (0 <= rate <= 1, rows()) == (True, ["RUNNING"])
 
 
 def test_threads_are_refused():

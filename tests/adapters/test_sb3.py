@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 import hvdrl
 from tests.support import tracking
-from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, of_rank, warnings_of
+from tests.support.models import assert_agreed, assert_distinct, assert_same_everywhere, of_rank
 from tests.support.processes import hvdrl_run
 from tests.support.watching import every_step_compared
 
@@ -152,11 +152,14 @@ def test_the_ranks_draw_alike_around_each_learn():
 
 @pytest.mark.ranks(via=["mpi"], job=False)
 def test_settings_that_differ_are_named():
-    (said,), again = warnings_of(
-        lambda: create("PPO", gamma=of_rank(0.9, 0.8), clip_range=of_rank(0.1, 0.2)).learn(16)
-    )
-    assert "PPO.gamma: 0.9 on rank 0, 0.8 on rank 1" in said
-    assert (said.count("clip_range"), len(again)) == (1, 1)
+    def learn(declare):
+        return create(
+            "PPO", gamma=declare(of_rank(0.91, 0.81)), clip_range=declare(of_rank(0.11, 0.21))
+        ).learn(16)
+
+    with pytest.raises(hvdrl.SyncError, match=r"gamma: 0.91 on rank 0, 0.81 on rank 1\n  clip_range: 0.11"):
+        hvdrl.distribute(learn)(float)
+    assert hvdrl.distribute(learn)(hvdrl.local).gamma == of_rank(0.91, 0.81)
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])

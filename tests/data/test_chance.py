@@ -112,7 +112,6 @@ def test_seeds_that_differ_by_rank_are_left_as_they_are():
     own = 5 + hvdrl.rank()
     wanted, early, alike = draw(torch._C.Generator().manual_seed(own)), seeded_with(own), seeded_with(4)
     optimizer = start_training()
-    assert_distinct(draw(alike))
     for turn in range(3):
         generators = [
             seeded_with(own + 100 * turn),
@@ -122,6 +121,7 @@ def test_seeds_that_differ_by_rank_are_left_as_they_are():
         assert draw(generators[0]) == draw(torch._C.Generator().manual_seed(own + 100 * turn))
         assert_distinct(draw(generators[1]))
     assert draw(early) == wanted
+    assert_distinct(draw(alike))
     sampler = DistributedSampler(range(12), hvdrl.size(), hvdrl.rank())
     assert sorted(index for own in hvdrl.gather(list(sampler)) for index in own) == list(range(12))
 

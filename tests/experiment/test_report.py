@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 
 import numpy as np
 import pytest
@@ -84,9 +85,9 @@ def test_the_table_states_its_rules_and_names_stay_text(report, store):
     files = {path.suffix: path for path in (store / "hvdrl-report").glob("eval_return.*")}
     rows = list(csv.reader(io.StringIO(files[".csv"].read_text())))
     assert rows[1] == [f"'{NASTY}", "eval/return", "4", "2", "3.0", "2.0", "4.0"]
-    assert r"| =a\|b\_\&\$\\frac{\\n | 2 of 4 | 3.000 |" in files[".md"].read_text()
+    assert r"| =a\|b\_\&\$\\frac{\\n | 2 of 4 | 3.000 |" in re.sub(" +", " ", files[".md"].read_text())
     latex = r"=a\textbar{}b\_\&\$\textbackslash{}frac\{\textbackslash{}n & 2 of 4 & $3.000$ & $2.000$ to $4.000$ \\"
-    assert latex in files[".tex"].read_text().splitlines()
+    assert latex in [" ".join(line.split()) for line in files[".tex"].read_text().splitlines()]
     assert files[".png"].stat().st_size > 10_000
 
 

@@ -126,5 +126,7 @@ def test_random_calls(tmp_path, seed, rank_0):
         with viewed(Overlay(f"{tmp_path}/1", Scope(), lambda: 1, aside, recorder.folder, time.time())):
             seen = act(seed, calls, rank_0 == "behind")
         for step, (ours, real) in enumerate(zip(seen, expected, strict=True)):
-            assert ours == real, f"{ours}, not {real[3:]}, after {[call[:3] for call in seen[:step] if not call[3]]}"
+            assert ours == real, (
+                f"{ours}, not {real[3:]}, after {[call[:3] for call in seen[:step] if not call[3]]}"
+            )
         assert tree() == before

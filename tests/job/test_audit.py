@@ -232,8 +232,9 @@ def test_a_local_opponent_stays_each_ranks_own():
 def test_a_frozen_network_that_each_rank_drew_is_named():
     def train():
         agent = Agent()
-        features = mlp(2, 3)
-        agent.fit(10)
+        with hvdrl.training():
+            features = mlp(2, 3)
+            agent.fit(10)
         assert_same_everywhere(features)
 
     said, _ = warnings_of(train)

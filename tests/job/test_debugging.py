@@ -25,10 +25,10 @@ def train():
 def test_the_debug_log(capfd):
     hvdrl.distribute(train, debug=True)()
     text = capfd.readouterr().err
-    assert re.findall(r"loader: (.*) at .*test_debugging.py:\d+, because (.*)", text) == [
-        ("not sharded", "training has not started"),
-        ("sharded", "all ranks hold its dataset"),
-        ("not sharded", "a pass under torch.no_grad() is taken for an evaluation"),
+    assert re.findall(r"loader: (.*)the pass at \S*test_debugging.py:\d+(.*)", text) == [
+        ("", " is in the order of one process"),
+        ("the ranks share ", ""),
+        ("", " is in the order of one process"),
     ]
     for line in (
         "optimizer: found optimizer 1 (SGD), with 2 tensors",

@@ -320,7 +320,8 @@ def test_both_launchers_give_the_same_numbers(launch, folder):
         assert (ended.code, "Warning" in ended.err, "PYTHONHASHSEED" in ended.err) == (0, False, False), ended
         results.append(json.loads((folder / "result.json").read_text()))
     assert results[0] == results[1] == [results[0][0]] * 2
-    assert results[0][0][0] == results[2][0][0]
+    rates, alone = results[0][0][0], results[2][0][0]
+    assert (rates[0], len(set(rates))) == (alone[0], 3)
 
 
 @pytest.mark.slow

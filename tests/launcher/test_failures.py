@@ -20,7 +20,7 @@ def main():
     for step in range(1, 6):
         (w * (1 + hvdrl.rank())).sum().backward()
         if step == 3 and hvdrl.rank() == 1:
-            pathlib.Path("fault").touch()
+            hvdrl.local(pathlib.Path("fault")).touch()
             {fault}
         if step == 3 and hvdrl.rank() == 0:
             {meanwhile}

@@ -39,8 +39,8 @@ for step in hvdrl.resumable(int(os.environ.get("STEPS", 20)), w=w, optimizer=opt
     optimizer.step()
     sizes.append(hvdrl.size())
     hvdrl.log({{"w": w.item()}}, step)
-    if step == 7 and hvdrl.rank() == hvdrl.size() - 1 and not os.path.exists("reached"):
-        pathlib.Path("reached").touch()
+    if step == 7 and hvdrl.rank() == hvdrl.size() - 1 and not (mark := hvdrl.local(pathlib.Path("reached"))).exists():
+        mark.touch()
         {once}
     {always}
 print(round(w.item(), 3), *sizes)
@@ -215,7 +215,7 @@ def main():
         optimizer.step()
     if sys.argv[1] == "fail" and rank:
         raise RuntimeError("diverged")
-    pathlib.Path("reached").touch()
+    hvdrl.local(pathlib.Path("reached")).touch()
     time.sleep(100)
 main()
 """

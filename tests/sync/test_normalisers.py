@@ -123,6 +123,7 @@ def test_a_loaded_history_counts_once(how):
     saved.update(history)
     found = pickle.loads(pickle.dumps(saved)) if how == "before" else make()
     optimizer = torch.optim.SGD([weight(0.0)])
+    gym.make("Pendulum-v1").reset()
     if how == "in_training":
         step(optimizer)
     if how == "state_dict":

@@ -205,12 +205,13 @@ def test_each_turn_of_a_loop_holds_out_the_same_episodes(how):
 
 @pytest.mark.ranks(via=["mpi"], job=False)
 def test_episodes_that_overlap_and_an_option_without_effect():
-    def train():
-        fit(create("DDPG"), buffer(record()[3 * hvdrl.rank() :][:8]))
+    def train(declare):
+        fit(create("DDPG"), declare(buffer(record()[3 * hvdrl.rank() :][:8])))
 
-    (overlap, unused), again = warnings_of(train, timesteps="split")
-    assert "the dataset's episodes overlap without being equal: rank 1 has 62%" in overlap
-    assert ("timesteps='split' has had no effect" in unused, len(again)) == (True, 1)
+    with pytest.raises(hvdrl.SyncError, match="episodes overlap without being equal: rank 1 has 62%"):
+        hvdrl.distribute(train)(lambda dataset: dataset)
+    (unused,), _ = warnings_of(train, hvdrl.local, timesteps="split")
+    assert "timesteps='split' has had no effect" in unused
 
 
 def test_what_is_refused():
