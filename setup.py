@@ -40,6 +40,7 @@ setup(
         "torchrl": ["torchrl>=0.15,<0.16"],
         "bench": ["box2d", "imageio", "mujoco", "pygame"],
         "dev": [
+            "accelerate",
             "build",
             "hydra-core",
             "import-linter",
@@ -63,9 +64,11 @@ setup(
     entry_points={
         "console_scripts": ["hvdrl = hvdrl.cli:main"],
         "hvdrl.adapters": [
+            "accelerate = hvdrl.adapters.accelerate:AccelerateAdapter",
             "d3rlpy = hvdrl.adapters.d3rlpy:D3rlpyAdapter",
             "ding = hvdrl.adapters.ding:DingAdapter",
             "lightning = hvdrl.adapters.lightning:LightningAdapter",
+            "lightning_fabric = hvdrl.adapters.lightning:FabricAdapter",
             "lzero = hvdrl.adapters.lightzero:LightZeroAdapter",
             "optuna = hvdrl.adapters.optuna:OptunaAdapter",
             "pytorch_lightning = hvdrl.adapters.lightning:PytorchLightningAdapter",

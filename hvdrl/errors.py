@@ -16,7 +16,10 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, RankFailedError):
             return error.cause
-        summary = "".join(traceback.format_exception_only(error)).strip()
+        # Hydra prints a script's error, and then exits with a bare code.
+        is_bare = type(error) is SystemExit and isinstance(error.code, int)
+        cause = error.__context__ if is_bare and isinstance(error.__context__, Exception) else error
+        summary = "".join(traceback.format_exception_only(cause)).strip()
         interrupted = isinstance(error, (KeyboardInterrupt, Preempted))
         code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
         code = 130 if isinstance(error, KeyboardInterrupt) else code

@@ -15,7 +15,7 @@ class LightningAdapter(Adapter):
     package: ClassVar[str] = "lightning.pytorch"
 
     def install(self, patches: Patches) -> None:
-        from hvdrl.adapters.lightning import data, fitting, logs, strategy
+        from hvdrl.adapters.lightning import data, fabric, fitting, logs, strategy
 
         pl = import_module(self.package)
         logs.install(patches, pl)
@@ -23,7 +23,9 @@ class LightningAdapter(Adapter):
         if hvdrl.size() > 1:
             strategy.install(patches, pl)
             data.install(patches, pl)
-            patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches, pl))
+            if self.package == LightningAdapter.package:
+                fabric.install(patches, import_module("lightning.fabric"))
+            patches.when_imported("torchmetrics", partial(strategy.sync_torchmetrics, patches))
 
 
 class PytorchLightningAdapter(LightningAdapter):
@@ -31,3 +33,13 @@ class PytorchLightningAdapter(LightningAdapter):
 
     requires = "pytorch-lightning>=2.4,<2.7"
     package = "pytorch_lightning"
+
+
+class FabricAdapter(Adapter):
+    """The entry point for `lightning_fabric`, the copy of Fabric that can be imported by itself."""
+
+    def install(self, patches: Patches) -> None:
+        if hvdrl.size() > 1:
+            from hvdrl.adapters.lightning import fabric
+
+            fabric.install(patches, import_module("lightning_fabric"))

@@ -1,6 +1,7 @@
 """The strategy: one device per rank, no wrapped module, and Lightning's collectives through hvdrl."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sized
 from functools import partial
 from importlib import import_module
@@ -15,6 +16,7 @@ import hvdrl
 from hvdrl.adapter import Patches, Session, user_frames
 from hvdrl.adapters.lightning.fitting import agree_on_stopping
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda values: values.sum(0),
     "mean": lambda values: values.sum(0) / len(values),
@@ -128,15 +130,19 @@ def install(patches: Patches, pl: ModuleType) -> None:
     patches.wrap(pl.Trainer, "__init__", partial(_build_trainer, pl))
 
 
-def sync_torchmetrics(patches: Patches, pl: ModuleType, torchmetrics: ModuleType) -> None:
+def sync_torchmetrics(patches: Patches, torchmetrics: ModuleType) -> None:
     """Where each rank has a share of the data, a metric has to pool its state when a `Trainer` computes it."""
 
     def gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
         return [part.to(tensor.device) for part in hvdrl.gather(tensor)]
 
     def sync(original: Callable[..., None], metric: Any, dist_sync_fn: Any = None, *a: Any, **k: Any) -> None:
+        # Both copies of Lightning may be loaded, and then each lays this patch.
+        trainers = tuple(
+            sys.modules[name].Trainer for name in _PACKAGES if hasattr(sys.modules.get(name), "Trainer")
+        )
         owners = (frame.f_locals.get("self") for frame in user_frames())
-        trainer = next((owner for owner in owners if isinstance(owner, pl.Trainer)), None)
+        trainer = next((owner for owner in owners if isinstance(owner, trainers)), None)
         is_share = (
             not getattr(trainer.strategy, "repeats_work", True) if trainer else Session.current().training
         )
@@ -211,5 +217,5 @@ def _require_supported(pl: ModuleType, strategy: Any, sync_batchnorm: bool) -> N
     if sync_batchnorm:
         raise hvdrl.UnsupportedError(
             "sync_batchnorm=True needs torch.distributed, which an hvdrl job does not start. Turn it off: each "
-            "rank then normalises its own batch, and all get rank 0's running statistics."
+            "rank then normalises its own batch, and the running statistics are averaged."
         )

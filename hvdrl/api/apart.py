@@ -21,7 +21,7 @@ def local(thing: T) -> T:
     if isinstance(thing, os.PathLike):
         scope.declared.add(os.path.abspath(thing))
     declared.declare(thing)
-    if (job := open_jobs.current()) and job.engine:
+    if (job := open_jobs.current()) and job.engine and not isinstance(thing, (int, float, str, os.PathLike)):
         job.engine.release_local()
     return thing
 

@@ -59,7 +59,7 @@ def evaluate(
             f"evaluate() takes 1 or more episodes and a seed of 0 or more, not {episodes} and {seed}."
         )
     if (job := open_jobs.current()) and job.state.distributed:
-        job.check()  # Until then each rank has its own normalisers and BatchNorm statistics.
+        job.check()  # Normalisers may have taken samples since the last step.
     played = spread(partial(_play, policy, make_env), range(seed, seed + int(episodes)))
     return Evaluation(*map(np.array, zip(*played, strict=True)))
 

@@ -1,10 +1,11 @@
 """Finds the user's code on the call stack, for messages and for discovery."""
 
+import ctypes
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 _PLUMBING = frozenset({"hvdrl", "torch", "contextlib", "copy", "functools", "runpy", "click", "importlib"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -45,3 +46,18 @@ def call_site(short: bool = False) -> str:
         name = frame.f_code.co_filename
         return f"{os.path.basename(name) if short else name}:{frame.f_lineno}"
     return "the end of the script"
+
+
+def running(code: CodeType) -> FrameType | None:
+    """The innermost frame of this thread that runs it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+def assign(frame: FrameType, name: str, value: object) -> None:
+    """Set a variable of running code."""
+    (frame.f_locals if name in frame.f_locals else frame.f_globals)[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

@@ -1,9 +1,15 @@
 """Looks into and holds on to objects of any kind."""
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from hvdrl.base.frames import is_installed
+
+ENVIRONMENT_USES = ("reset", "step")
 
 
 def attributes(thing: object) -> list[tuple[str, Any]]:
@@ -29,3 +35,19 @@ def with_subclasses(kind: type) -> list[type]:
     """The class and all that derive from it, however deep."""
     children: list[type] = type.__subclasses__(kind)
     return [kind, *(found for child in children for found in with_subclasses(child))]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users(kind: type) -> bool:
+    """Whether the class is the user's own, and not Python's or an installed library's."""
+    name = str(kind.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or (name not in sys.builtin_module_names and not is_installed(file))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_environment(kind: type) -> bool:
+    """Whether it has a `reset` and a `step`, and is no optimizer or scheduler."""
+    bases = kind.__mro__
+    steps_weights = any(str(base.__module__).startswith("torch.optim.") for base in bases)
+    return not steps_weights and all(any(name in vars(base) for base in bases) for name in ENVIRONMENT_USES)

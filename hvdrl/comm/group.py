@@ -1,6 +1,7 @@
 """The ranks that act together, and the group of one that stands in when there are no others."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,15 +18,30 @@ class Group:
     size = 1
     seconds_waiting = 0.0
     seconds_summing = 0.0
+    _source: int | None = None
 
     def __init__(self) -> None:
         self.active = [0]
         """The ranks that took part in the latest call."""
 
     @property
+    def leader(self) -> int:
+        """The source of broadcasts: rank 0, or the lowest that has not finished."""
+        return self.active[0] if self._source is None else self._source
+
+    @property
     def leads(self) -> bool:
-        """Whether this rank is the source of broadcasts: rank 0, or the lowest that has not finished."""
-        return self.rank == self.active[0]
+        """Whether that is this rank."""
+        return self.rank == self.leader
+
+    @contextmanager
+    def led_by(self, rank: int) -> Iterator[None]:
+        """Inside, that active rank is the leader."""
+        self._source = rank
+        try:
+            yield
+        finally:
+            self._source = None
 
     @property
     def position(self) -> int:

@@ -35,6 +35,7 @@ class Ask(enum.IntEnum):
     FAILED = enum.auto()
     MEET = enum.auto()
     CONNECT = enum.auto()
+    OFFER = enum.auto()
 
 
 # The header's words. AMOUNT is a count of bytes or, for a sum, whether this rank needs it done.
@@ -55,6 +56,10 @@ class Summed(NamedTuple):
 def digest(text: str) -> int:
     """A number that stands for the text in a header."""
     return zlib.crc32(text.encode(errors="replace"))
+
+
+def _is_patient(row: Sequence[int]) -> bool:
+    return row[ASK] == Ask.MEET and bool(row[NOTES])
 
 
 def _profiled(name: str) -> AbstractContextManager[object]:
@@ -83,6 +88,7 @@ class Lockstep(Group):
         """Asked for each header, which so tells the other ranks one bit at no cost."""
         self.while_waiting: Callable[[], object] = int
         self._rows: Rows = []
+        self._asides = 0
         self._watchdog = watchdog
         self._busy = threading.Lock()
         watchdog.in_collective = self._busy.locked
@@ -94,8 +100,8 @@ class Lockstep(Group):
         return self._busy.locked()
 
     def rounds(self) -> int:
-        """How many headers the ranks have exchanged."""
-        return self._watchdog.requests
+        """How many headers the ranks have exchanged at one and the same point of their code."""
+        return self._watchdog.requests - self._asides
 
     def has_flags(self) -> bool:
         """Whether an active rank raised its flag in the latest header."""
@@ -169,6 +175,17 @@ class Lockstep(Group):
         rows = self._exchange(Ask.NOTES, what, everyone, 0, notes)
         yield [rows[rank][NOTES:] for rank in self.active]
         self._leave()
+
+    def offer(self, what: str, notes: Sequence[int]) -> Rows:
+        """Returns the active ranks' notes if the next thing that each does is to offer too, and else none.
+
+        So a rank may call it alone. It then waits for the others' next collective, which goes on as if it had not.
+        """
+        self._enter()
+        rows = self._exchange(Ask.OFFER, what, False, 0, notes)
+        self._leave()
+        active = [row for row in rows if row[ASK] != Ask.FINISHED and not _is_patient(row)]
+        return [row[NOTES:] for row in active] if all(row[ASK] == Ask.OFFER for row in active) else []
 
     def prepare_capture(self) -> None:
         """NCCL connects at its first sum, which may deadlock inside a capture.
@@ -257,20 +274,28 @@ class Lockstep(Group):
 
     def _exchange(self, ask: Ask, what: str, everyone: bool, amount: int, notes: Sequence[int]) -> Rows:
         """Exchange headers, and raise on every rank unless they fit together."""
-        rows = self._wait(self._send(ask, what, everyone, amount, notes), what)
-        asks = [row[ASK] for row in rows]
-        if Ask.CONNECT in asks and Ask.FAILED not in asks and self.connect_for_captures:
-            self._watchdog.transfers.begin("prepare for CUDA graphs")
-            self.connect_for_captures()
-            self.connect_for_captures = None
-            self._watchdog.transfers.end()
-            return rows if ask == Ask.CONNECT else self._exchange(ask, what, everyone, amount, notes)
+        while True:  # A rank may ask for two things by itself. The others then ask again for what they want.
+            rows = self._wait(self._send(ask, what, everyone, amount, notes), what)
+            asks = [row[ASK] for row in rows]
+            if Ask.CONNECT in asks and Ask.FAILED not in asks and self.connect_for_captures:
+                self._watchdog.transfers.begin("prepare for CUDA graphs")
+                self.connect_for_captures()
+                self.connect_for_captures = None
+                self._watchdog.transfers.end()
+                done = Ask.CONNECT
+            elif Ask.OFFER in asks and Ask.FAILED not in asks:
+                done = Ask.OFFER
+            else:
+                break
+            self._asides += 1
+            if ask == done:
+                return rows
 
         self._rows = rows
         self.active = [rank for rank, row in enumerate(rows) if row[ASK] != Ask.FINISHED]
         requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
         if len(requests) > 1 and any(request[ASK] != Ask.MEET for request in requests):
-            self.active = [r for r in self.active if not (rows[r][ASK] == Ask.MEET and rows[r][NOTES])]
+            self.active = [r for r in self.active if not _is_patient(rows[r])]
             requests = {tuple(rows[rank][:AMOUNT]) for rank in self.active}
         if any(request[ASK] == Ask.FAILED for request in requests):
             self.failure = RankFailedError(self._share_failures(None))
@@ -299,8 +324,11 @@ class Lockstep(Group):
         return SyncError(
             "The ranks have taken different paths:\n"
             + "".join(f"  rank {rank} {request}\n" for rank, request in enumerate(requests))
-            + "If a branch depends on a rank's own data, agree on it with hvdrl.any() or hvdrl.all(). "
-            "If the work is for one rank alone, put it in a function decorated with @hvdrl.main_only."
+            + "All ranks must step the same optimizers in the same order. Use the call that fits:\n"
+            "  an order or a choice that is drawn at random: draw it inside `with hvdrl.same_random():`\n"
+            "  a number of steps that follows a rank's own data: take `round(hvdrl.mean(count))` steps\n"
+            "  a stop or a skip, as at a KL limit: decide it with `if hvdrl.any(kl > limit):`\n"
+            "  work for one rank alone: put it in a function decorated with @hvdrl.main_only"
         )
 
     def _share_failures(self, failure: Failure | None) -> dict[int, Failure]:

@@ -158,6 +158,13 @@ class World:
         atexit.unregister(self._leave)
         atexit.register(self._leave)
 
+    def leave_now(self) -> None:
+        """For a process that is about to skip its exit handlers. MPI takes a rank that has not finalized for lost."""
+        self._leave()
+        self._hvd.shutdown()
+        if self._mpi and not self._mpi.Is_finalized():
+            self._mpi.Finalize()
+
     def _leave(self) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # A forked child must not shut down its parent's connection.

@@ -13,6 +13,7 @@ from typing import Literal
 from hvdrl.base import asked
 from hvdrl.base.frames import script_frames
 from hvdrl.files.appends import Appends
+from hvdrl.files.below import exists
 from hvdrl.files.journal import ALONE, AT_ONCE, JournalWriter
 from hvdrl.files.scope import Scope
 
@@ -127,7 +128,7 @@ class Recorder(View):
 
     def remove(self, path: str, really: Callable[[str], object], kind: str) -> None:
         round = self._round()
-        for each in _with_content(path) if kind == "tree" else [path] * os.path.lexists(path):
+        for each in _with_content(path) if kind == "tree" else [path] * exists(path):
             self._lose(each, round, None)
         really(path)
 

@@ -2,7 +2,7 @@
 
 Some modules are not on it. `experience` is on only while something waits for it. `exits`, `debugger` and `trial` last
 until the process exits, `horovodrun` runs in the launcher's process and `parsers` in a sweep's probe, and `spawning`
-is a tool of the others.
+and `methods` are tools of the others.
 """
 
 from collections.abc import Callable, Iterable
@@ -32,6 +32,7 @@ from hvdrl.intercept import (
     modules,
     normalisers,
     optimizers,
+    parameters,
     processes,
     script_mlflow,
     seeds,
@@ -43,7 +44,6 @@ from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
 from hvdrl.resume.logs import Wiped
 from hvdrl.sync.engine import Engine
-from hvdrl.sync.sameness import Sameness
 from hvdrl.sync.statistics import Statistics
 
 
@@ -69,14 +69,15 @@ def one_process(patches: Patches, stepped: Callable[[Optimizer], None]) -> None:
     optimizers.count_steps(patches, stepped)
 
 
-def steps(patches: Patches, engine: Engine, sameness: Sameness) -> None:
+def steps(patches: Patches, engine: Engine) -> None:
     """Every step uses the mean of the ranks' gradients, and starts from the same model."""
     clipping.install(patches, engine.clipping)
-    gradients.install(patches, engine.reducer.touches)
+    gradients.install(patches, engine.reducer.touches, engine.edits.reach)
+    parameters.install(patches, engine.reviews.writes)
     patches.on_undo(engine.reducer.early.close)
     graphs.Graphs(patches, engine.reducer, engine.replaying)
     optimizers.install(patches, engine)
-    backward.install(patches, sameness)
+    backward.install(patches, engine.edits, engine.note_loss)
     # Last: those above import torch's compiler, which keeps the `Module.__init__` that it finds.
     if engine.discovery:
         modules.install(patches, engine.discovery)
@@ -113,9 +114,9 @@ def wiped_files(patches: Patches, wiped: Wiped) -> None:
 
 
 def data(
-    patches: Patches, sharded: Loaders, statistics: Statistics, refresh: Callable[[], None]
+    patches: Patches, sharded: Loaders, statistics: Statistics, workers: Workers, refresh: Callable[[], None]
 ) -> Callable[[Iterable[Any]], None]:
     """The ranks read different samples. See `normalisers` for the result."""
     loaders.install(patches, sharded)
     modules.before_drawing(patches, refresh)
-    return normalisers.install(patches, statistics)
+    return normalisers.install(patches, statistics, workers)

@@ -18,6 +18,7 @@ def stored(state: JobState, reports: Reports, engine: Engine | None) -> dict[str
     }
     if engine:
         counters["engine"] = Attributes(engine, {"built_at": "newest_optimizer_step"})
+        counters["untrained"] = Attributes(engine.reviews.untrained, {"merged": "merged"})
     if isinstance(reports.run, SpooledRun):
         counters["run"] = Attributes(training, {"next_steps": "next_steps"})
         counters["axis"] = Attributes(training, {"logged_step": "logged_step", "by_turns": "by_turns"})

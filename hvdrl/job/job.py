@@ -322,9 +322,10 @@ class Job:
             callback()
         # A job that resumes at its last step has nothing left to do.
         stepped = self.group.any("finish the job", self._stepped or self.state.steps > 0)
-        if not stepped and expected_work and self.group.rank == 0:
+        seems_to_train = self.engine and (self.engine.has_gradients or self.engine.replicas.differed)
+        if not stepped and seems_to_train and expected_work and self.group.rank == 0:
             warn(
-                "No optimizer stepped in this job, so hvdrl distributed nothing. It works through "
+                "No optimizer stepped in this job, so whatever it has learned is rank 0's alone. hvdrl works through "
                 "torch.optim.Optimizer.step(), in the rank's own process."
             )
         if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:

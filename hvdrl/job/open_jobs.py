@@ -3,6 +3,7 @@
 import atexit
 import dataclasses
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -12,7 +13,8 @@ from hvdrl.comm import world
 from hvdrl.errors import Failure
 from hvdrl.files.files import Files
 from hvdrl.host import exits
-from hvdrl.intercept.exits import on_exit_call
+from hvdrl.host.endings import Note
+from hvdrl.intercept.exits import on_exit_call, on_sudden_exit
 from hvdrl.job.job import Job
 from hvdrl.options import Options
 from hvdrl.report import failure as printing
@@ -73,6 +75,7 @@ def running(values: Mapping[str, Any]) -> Iterator[Job]:
     job = _new_job(values)
     with _pushed(job):
         try:
+            on_sudden_exit(job.patches, _leave_suddenly)
             job.open(loops.here())
             yield job
         except BaseException as error:
@@ -125,9 +128,31 @@ def _open_until_exit(job: Job) -> Job:
 
     connection = job.world
     on_exit_call(job.patches, exit_calls.append)
+    on_sudden_exit(job.patches, _leave_suddenly)
     (connection.before_exit.append if connection else atexit.register)(close)
     job.open()
     return job
+
+
+def _leave_suddenly(code: int, site: str) -> None:
+    """Before an `os._exit`. With code 0 the script has finished, so its jobs end as they would after `sys.exit()`."""
+    if not _open or os.getpid() != _open[-1].pid:
+        return
+    if code or threading.current_thread() is not threading.main_thread():
+        Note("left", _open[-1].group.rank, code, site).send()
+        return
+    connection = world.existing()
+    try:
+        while _open:
+            _open.pop().close(None)
+        if connection:
+            connection.before_exit.clear()
+            connection.leave_now()
+    except BaseException as late:
+        if connection is None:
+            printing.show(late, 0)
+        exits.now(Failure.of(late).exit_code)
+    exits.flush_output()
 
 
 def _is_clean_exit(error: BaseException) -> bool:

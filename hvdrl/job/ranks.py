@@ -62,7 +62,7 @@ class Ranks:
         self.statistics = Statistics(lockstep, self.workers)
         self._sameness = Sameness(lockstep, state, self.findings.say, discovery is not None)
         self.engine = Engine(lockstep, state, self, discovery, self.statistics, self._sameness)
-        install.steps(distributing, self.engine, self._sameness)
+        install.steps(distributing, self.engine)
 
     def attach(self, things: Mapping[str, Any], strict: bool, starts: bool) -> None:
         """A collective. Distribute what a visit has found, from rank 0's values. It may be what `starts` a training."""
@@ -117,12 +117,14 @@ class AutomaticRanks(Ranks):
         self._reach_workers = install.rank(patches, world.hardware, lockstep.rank, state, self.workers)
         self._reach_imports = install.randomness(patches, self.seeds, trainings.refresh, trainings.seeding)
         self._follow_normalisers = install.data(
-            distributing, self.loaders, self.statistics, trainings.refresh
+            distributing, self.loaders, self.statistics, self.workers, trainings.refresh
         )
         self._environments = experience.Switch(
             patches, partial(experience.of_environments, self._environment_used)
         )
         self._modules = experience.Switch(patches, partial(experience.of_modules, trainings.module_used))
+        self._untrained = self.engine.reviews.untrained
+        self.engine.reviews.on_review = self._reviewed
         if not lockstep.agree("compare the hashing of strings", hash("hvdrl")):
             state.note(
                 "sets", "the ranks list a set of strings in different orders. Launch with PYTHONHASHSEED=0"
@@ -178,7 +180,9 @@ class AutomaticRanks(Ranks):
         super().checked()
 
     def waiting_changed(self) -> None:
-        self._environments.turn(bool(self.trainings.waiting) or self._breaks.waiting)
+        self._environments.turn(
+            bool(self.trainings.waiting or self._breaks.waiting or self._untrained.following)
+        )
         self._modules.turn(bool(self.trainings.waiting))
 
     def parted(self, anew: bool) -> None:
@@ -197,6 +201,7 @@ class AutomaticRanks(Ranks):
         self._reach_imports()
         self._follow_normalisers(things.values())
         self.statistics.note_parting(things)
+        self._untrained.note_parting(things)
 
     def rejoined(self) -> None:
         if self.files:
@@ -208,14 +213,20 @@ class AutomaticRanks(Ranks):
     def is_about_to_train(self) -> bool:
         """Not under `torch.no_grad()`, and not if all that is trained is in evaluation mode."""
         self.trainings.refresh()
-        modules = self.engine.replicas.modules()
+        modules = (module for _, module in self.engine.replicas.named_modules())
         modes = {m.training for m in modules if any(p.requires_grad for p in m.parameters(recurse=False))}
         if not torch.is_grad_enabled() or modes == {False}:
             return False
         self.trainings.experience()
         return self._state.training
 
-    def _environment_used(self) -> None:
-        self._breaks.environment_used()
-        self.trainings.experience(collects=True)
+    def _reviewed(self, things: Mapping[str, Any]) -> None:
+        self._follow_normalisers(things.values())
         self.waiting_changed()
+
+    def _environment_used(self, environment: object, method: str) -> None:
+        self._untrained.environment_used(environment, method)
+        if self.trainings.waiting or self._breaks.waiting:
+            self._breaks.environment_used()
+            self.trainings.experience(collects=True)
+            self.waiting_changed()

@@ -1,8 +1,9 @@
 """Turns on the adapter of each library that the job imports, also on a version that it was not tested with."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, wraps
 from importlib import metadata
 from types import ModuleType
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from hvdrl.base.frames import package_of, user_frames
 from hvdrl.base.imports import Callback
 from hvdrl.base.messages import log, warn
-from hvdrl.base.patches import Patches
+from hvdrl.base.patches import Patches, Wrapper
 from hvdrl.errors import SetupError
 
 GROUP = "hvdrl.adapters"
@@ -35,6 +36,7 @@ class Registry:
         self._speaks = speaks
         self._adapters: dict[metadata.EntryPoint, _Adapter] = {}
         self._broken: dict[str, str] = {}  # By library: why its adapter could not be installed.
+        self._has_trained = False
 
     def watch(self, disabled: str | None) -> None:
         """`disabled` names adapters, with commas in between."""
@@ -66,15 +68,19 @@ class Registry:
 
     def require_working(self, in_use: Iterable[object]) -> None:
         """At a step of several ranks. A library trains if its code takes the step, or its modules are in use."""
+        self._has_trained = True
         if not self._broken:
             return
         libraries = set(map(package_of, user_frames())).union(*map(_libraries_of, in_use))
-        for name, problem in self._broken.items():
+        for name in self._broken:
             if name in libraries:
-                raise SetupError(
-                    f"Several ranks train with {name}, and its adapter does not fit this version. {problem}\n"
-                    f"Or set disable_adapters='{name}', to average the gradients and do nothing else."
-                )
+                raise self._misfit(name)
+
+    def _misfit(self, name: str) -> SetupError:
+        return SetupError(
+            f"The job trains with {name}, and its adapter does not fit this version. {self._broken[name]}\n"
+            f"Or set disable_adapters='{name}', to average the gradients and do nothing else."
+        )
 
     def _turn_on(self, entry: metadata.EntryPoint, library: ModuleType) -> None:
         adapter: _Adapter = entry.load()()
@@ -90,12 +96,35 @@ class Registry:
             except (SetupError, ImportError, AttributeError) as error:
                 if not untested:
                     raise
-                patches.undo()
-                del self._adapters[entry]
-                self._broken[entry.name] = f"{str(error).partition('. Install ')[0].rstrip('.')}. {untested}"
-                log.debug("adapter: %s is off. %s", entry.name, self._broken[entry.name])
+                turn_off(error)
 
-        patches = _AttemptedPatches(attempt)
+        def turn_off(error: Exception) -> None:
+            patches.undo()
+            self._adapters.pop(entry, None)
+            self._broken[entry.name] = f"{str(error).partition('. Install ')[0].rstrip('.')}. {untested}"
+            log.debug("adapter: %s is off. %s", entry.name, self._broken[entry.name])
+
+        def guarded(wrapper: Wrapper, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            """A name may turn out to be missing only when a patch runs."""
+            calls: list[None] = []
+
+            @wraps(original)
+            def counted(*args: Any, **kwargs: Any) -> Any:
+                calls.append(None)
+                return original(*args, **kwargs)
+
+            try:
+                return wrapper(counted, *args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+                if not str(frame.f_globals.get("__name__")).startswith(entry.module):
+                    raise
+                turn_off(error)
+                if calls or self._has_trained:
+                    raise self._misfit(entry.name) from error
+            return original(*args, **kwargs)
+
+        patches = _AttemptedPatches(attempt, guarded if untested else None)
         self._patches.on_undo(patches.undo)
         self._adapters[entry] = adapter
         log.debug("adapter: turning on %s for %s", type(adapter).__name__, entry.name)
@@ -113,9 +142,12 @@ class Registry:
 class _AttemptedPatches(Patches):
     """One adapter's patches. Those that wait for a later import can fail just as the first ones can."""
 
-    def __init__(self, attempt: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, attempt: Callable[[Callable[[], None]], None], guard: Wrapper | None) -> None:
         super().__init__()
-        self._attempt = attempt
+        self._attempt, self._guard = attempt, guard
+
+    def wrapped(self, original: Callable[..., Any], wrapper: Wrapper) -> Callable[..., Any]:
+        return super().wrapped(original, partial(self._guard, wrapper) if self._guard else wrapper)
 
     def when_imported(self, name: str, callback: Callback) -> None:
         if module := sys.modules.get(name):

@@ -49,7 +49,6 @@ def run(script: Script, rank: int, execute: Callable[[Script], object] | None = 
     """Run the script in this process, or else call `execute` in its place."""
     _load(script, rank)
     trial.enter(rank)
-    from hvdrl.intercept import exits
     from hvdrl.job import open_jobs
 
     sys.argv = [script.target, *script.arguments]
@@ -57,8 +56,7 @@ def run(script: Script, rank: int, execute: Callable[[Script], object] | None = 
     try:
         with ExitStack() as stack:
             with _not_collecting():  # Several ranks load torch's compiler here.
-                job = stack.enter_context(open_jobs.running(script.options))
-            exits.on_sudden_exit(job.patches, lambda code, site: Note("left", rank, code, site).send())
+                stack.enter_context(open_jobs.running(script.options))
             Note(
                 "started", rank, 0, "{SLURM_JOB_ID}.{SLURM_STEP_ID}".format_map(defaultdict(str, os.environ))
             ).send()

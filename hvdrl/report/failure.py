@@ -11,8 +11,14 @@ from hvdrl.base.frames import is_installed
 from hvdrl.errors import Failure, Preempted, Terminated
 from hvdrl.host import endings
 from hvdrl.host.endings import Note
+from hvdrl.host.placement import placement
 
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Horovod has been shut down|Broken pipe")
+_IN_USE = re.compile(r"address (is )?already in use|EADDRINUSE|port \S* ?is (already )?in use", re.IGNORECASE)
+_PORT = (
+    "hvdrl: every rank runs the whole script, so the ranks of a host ask for the same port. Give each its own, as "
+    "in `port + hvdrl.local_rank()`, or start a server that is needed once in a function with @hvdrl.main_only.\n"
+)
 
 
 def show(error: BaseException, rank: int) -> None:
@@ -37,6 +43,7 @@ def show(error: BaseException, rank: int) -> None:
         text = (
             f"hvdrl: rank {rank} failed.\n{without_credentials(''.join(traceback.format_exception(error)))}"
         )
+        text += _PORT * bool(placement().size > 1 and _IN_USE.search(text))
     print(text, end="", file=sys.__stderr__, flush=True)
     if not isinstance(error, Preempted) or error.number:
         note.send()

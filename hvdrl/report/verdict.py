@@ -27,7 +27,8 @@ def lines(spent: Spent, ranks: int, checks: int, scales: Mapping[str, Scale]) ->
         return {"done": done}
     return {
         "done": done,
-        "one model": f"the {ranks} ranks agreed at {'each of ' * (checks > 1)}{checks} check{'s' * (checks > 1)}",
+        "one model": f"the {ranks} ranks had equal trained parameters and optimizer state after "
+        f"{'each of ' * (checks > 1)}{checks} check{'s' * (checks > 1)}",
         "time": _time(spent),
         "more ranks": _room(ranks, scales),
     }

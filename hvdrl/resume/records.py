@@ -5,11 +5,9 @@ what `if score > best: best = score` assigns, or `best = max(best, score)`.
 """
 
 import ast
-import ctypes
 import functools
 import inspect
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hvdrl.base.frames import is_installed, script_frames
+from hvdrl.base.frames import assign, is_installed, script_frames
 from hvdrl.base.messages import log
 from hvdrl.resume import source
 
@@ -43,9 +41,7 @@ class _Variable(NamedTuple):
         elif isinstance(node, ast.Subscript) and frame:
             source.value_of(frame, node.value)[ast.literal_eval(node.slice)] = value
         elif isinstance(node, ast.Name) and frame:
-            (frame.f_locals if node.id in frame.f_locals else frame.f_globals)[node.id] = value
-            if sys.version_info < (3, 13):
-                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+            assign(frame, node.id, value)
 
 
 class Records:

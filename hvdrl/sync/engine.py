@@ -19,9 +19,11 @@ from hvdrl.sync.capture import Capture
 from hvdrl.sync.clipping import Clipping
 from hvdrl.sync.copies import parameters
 from hvdrl.sync.discovery import Discovery
+from hvdrl.sync.edits import Edits
 from hvdrl.sync.noise import Noise
 from hvdrl.sync.reducer import NEWS, Notes, Reducer
 from hvdrl.sync.replicas import Replicas
+from hvdrl.sync.reviews import Reviews
 from hvdrl.sync.sameness import Sameness
 from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.tracked import Tracked
@@ -77,11 +79,16 @@ class Engine:
         """The step at which the newest optimizer was built. The early checks count from it."""
         # Optimizers in recent use, which the next two checks must see even if the script has let them go.
         self._held: list[dict[int, Optimizer]] = [{}, {}]
+        self.has_gradients = False
+        """Whether the script has taken a backward pass."""
         self.tuning = StepTuning()
         self.discovery = discovery
         self.replicas = Replicas(lockstep, self.discovery, statistics)
         self.noise = Noise(lockstep, self.replicas.names)
-        self.reducer = Reducer(lockstep, state, self.replicas.name, sameness.note, self.noise)
+        self.reviews = Reviews(lockstep, state, self.replicas, self._automatic)
+        self.reducer = Reducer(lockstep, state, self.replicas.name, sameness.note, self.noise, self.reviews)
+        self.edits = Edits(lockstep, state, self.reducer)
+        self._sameness = sameness
         self.clipping = Clipping(self.reducer, self.optimizers, self.track)
 
     def optimizers(self) -> list[Optimizer]:
@@ -127,6 +134,7 @@ class Engine:
         owner = weakref.ref(optimizer, lambda ref: self._tracked.pop(key, None))
         self._tracked[key] = Tracked(label, ids, gradients, gains_from_foreach(optimizer, params), owner)
         self._looked_around, self.newest_optimizer_step = False, self._state.steps
+        self.reviews.restart()
         self._hold(optimizer)
         if late and sent and self._lockstep.leads:
             warn(
@@ -144,11 +152,13 @@ class Engine:
         """Stop averaging for the optimizers whose parameters the script has just declared local."""
         for optimizer in filter(self._trains_alone, self.optimizers()):
             self.reducer.forget(self._tracked.pop(id(optimizer)).gradients)
+        self.reviews.hold_back()
 
     def meet(self, what: str, patient: bool) -> None:
-        """A collective. A `patient` rank stands by for those that still train, and then all take rank 0's model."""
+        """A collective. A `patient` rank stands by for those that still train, and then all take their model."""
         if not self._lockstep.meet(what, patient):
             return
+        self._take_furthest()
         own = (
             self._state.steps,
             self.newest_optimizer_step,
@@ -164,7 +174,7 @@ class Engine:
             self.replicas.rounds,
             self.reducer.count,
         ) = most
-        self._take_leaders()
+        self.reviews.restart()
         self._looked_around = False
 
     def settle(self) -> None:
@@ -204,7 +214,8 @@ class Engine:
             raise finite.error(origins)
         when = when or f"after step {self._state.steps}"
         self.reducer.early.review(ending)
-        self.replicas.check(when)
+        self.reviews.at_check(ending)
+        self.replicas.check(when, set() if ending else self.reviews.untrained.changing(), ending)
         log.debug("check: the ranks hold one model %s", when)
         self._held, self._checked_at = [{}, self._held[0]], self._state.steps
         self.checks += 1
@@ -214,8 +225,18 @@ class Engine:
         """Wait for the other ranks to finish, and leave all with one model."""
         self._lockstep.finish()
         self.replicas.admit("share a model", {})
-        self._take_leaders()
+        if (source := self._take_furthest()) and self._lockstep.leads:
+            warn(
+                f"Rank {source} trained on after rank 0 had finished. All ranks hold its model now, but a file "
+                "that rank 0 saved before the end of the job lacks those steps. Put the loop inside "
+                "`with hvdrl.training():`, and save after that block."
+            )
         self.check("at the end of the job", ending=True)
+
+    def note_loss(self, loss: Any) -> None:
+        self.has_gradients = True
+        self._sameness.note_loss(loss)
+        self.reviews.note_loss(loss)
 
     def note_built(self, optimizer: Optimizer) -> None:
         if self._automatic and not self._trains_alone(optimizer):
@@ -257,6 +278,7 @@ class Engine:
             return
         self.tuning.restore()
         tracked.gradients.fresh = False
+        self.reviews.writes.stepped(tracked.gradients.params())
         if capture := self.reducer.capture:
             capture.optimizers.append(optimizer)
         else:
@@ -283,6 +305,7 @@ class Engine:
         what = f"replay {capture.name}, which holds: {capture.sums[0]}"
         flags = Notes.of(False, self._lockstep.exchange_notes(what, (0, 0, self._news()))).flags
         if capture.optimizers:
+            self.reviews.carry()
             self._catch_up(flags)
         self._state.note("graphs", "captured steps sum through torch.distributed, inside the graph")
         self.reducer.note_replay(capture)
@@ -296,15 +319,22 @@ class Engine:
             self._state.note("local", f"each rank trains its own model with one {type(optimizer).__name__}")
         return alone
 
-    def _take_leaders(self) -> None:
-        if uneven := self._lockstep.uneven_sums:
-            self.replicas.take_leaders()
-            self._state.note(
-                "uneven",
-                f"{uneven} steps were taken after some rank had finished; all now hold rank 0's model",
-            )
-            if len(self._lockstep.active) == self._lockstep.size:
-                self._lockstep.uneven_sums = 0
+    def _take_furthest(self) -> int:
+        """After uneven loops, all take the model of the rank that took most steps. Returns that rank."""
+        lockstep = self._lockstep
+        ranks = lockstep.gather("count the steps", (self._state.steps, lockstep.uneven_sums))
+        source = max(ranks, key=lambda rank: ranks[rank][0])
+        if uneven := any(sums for _, sums in ranks.values()):
+            with lockstep.led_by(source):
+                self.reviews.take_leaders()
+            if extra := ranks[source][0] - min(steps for steps, _ in ranks.values()):
+                self._state.note(
+                    "uneven",
+                    f"{extra} steps were taken after some rank had finished; all now hold rank {source}'s model",
+                )
+            if len(lockstep.active) == lockstep.size:
+                lockstep.uneven_sums = 0
+        return source if uneven else 0
 
     def _hold(self, optimizer: Optimizer) -> None:
         held = self._held[0]
@@ -321,6 +351,9 @@ class Engine:
             self._catch_up(notes.flags)
         if getattr(optimizer, "found_inf", None) is None:  # With it, a fused optimizer skips the step itself.
             self.reducer.require_finite(tracked.gradients, notes.summed)
+        tracked.gradients.doubted = (
+            True  # If it steps another optimizer, it may edit the gradients before that.
+        )
 
     def _news(self) -> int:
         return NEWS if self.discovery and self.discovery.has_news() else 0
@@ -329,17 +362,16 @@ class Engine:
         """With what the script has built since the last step. It reads tensors, which a capture cannot."""
         if flags & NEWS:
             self.replicas.admit("share new modules", {})
-        if not self._looked_around:
-            self._look_around()
+        self.reviews.before_step(None if self._looked_around else self._look_around())
 
-    def _look_around(self) -> None:
+    def _look_around(self) -> Mapping[str, Any]:
         """At the first step after a new optimizer, when the script has built all that it trains with."""
         self._looked_around = True
         found = visit(stack_roots()) if self._automatic else {}
         if self._automatic:
             self.replicas.learn_names(trainable(found), better=True)
-            self.replicas.statistics.track(found)
         self._listener.first_step(found)
+        return found
 
     def _agree_on_settings(self, optimizer: Optimizer, tracked: Tracked) -> None:
         differed = settings.adopt_leaders(self._lockstep, optimizer)

@@ -77,7 +77,20 @@ class FlatGradients:
     def is_averaged(self, params: Params) -> bool:
         """It also finds out whether they are `doubted`."""
         self._touches.unwatch(self._expose)
-        if not self.fresh or not all(found.averaged for found in self.buffers):
+        if not self.fresh or not self._are_as_sealed(params):
+            return False
+        if self._exposed is not None:
+            self.doubted = self._checksums() != self._exposed
+        return True
+
+    def has_news(self) -> bool:
+        """Whether there are gradients, other than those of the latest average."""
+        params = self.params()
+        exist = any(param is not None and gradient_of(param) is not None for param in params)
+        return exist and not self._are_as_sealed(params)
+
+    def _are_as_sealed(self, params: Params) -> bool:
+        if not self.kinds or not all(found.averaged for found in self.buffers):
             return False
         for index, (param, kind) in enumerate(zip(params, self.kinds, strict=True)):
             grad = None if param is None else gradient_of(param)
@@ -89,8 +102,6 @@ class FlatGradients:
                     return False
             elif not kind or grad.is_sparse or grad.data_ptr() != self._pointers[index]:
                 return False
-        if self._exposed is not None:
-            self.doubted = self._checksums() != self._exposed
         return True
 
     def are_held(self, params: Params) -> bool:

@@ -4,7 +4,7 @@ That takes a reference to the gradient. So it is enough to know whether the scri
 """
 
 import sys
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 import torch
@@ -21,11 +21,21 @@ class Touches:
     def __init__(self) -> None:
         self.watchers: dict[Callable[[], None], Set[int]] = {}
         """Each is called once, just before a touch of a parameter whose `id` it lists."""
-        self.install: Callable[[], None] = lambda: None
-        """Starts the calls of `note`. A job that never watches does not pay for them."""
+        self.unseen: dict[Any, Set[int]] = {}
+        """The sets of gradients that nothing has used since the latest backward pass, with their parameters' ids."""
+        self.watch_plain: Callable[[bool], None] = lambda wanted: None
+        """Says whether tensors that are no `Parameter` have to report their touches too."""
+
+    def set_unseen(self, sets: Iterable[Any]) -> None:
+        self.unseen.clear()
+        self.unseen.update((found, found.ids) for found in sets)
+        self.watch_plain(not all(found.watchable for found in self.unseen))
+
+    def note_seen(self, seen: Any) -> None:
+        if self.unseen.pop(seen, None) is not None and not seen.watchable:
+            self.set_unseen(list(self.unseen))
 
     def watch(self, callback: Callable[[], None], ids: Set[int]) -> None:
-        self.install()
         self.watchers[callback] = ids
 
     def unwatch(self, callback: Callable[[], None]) -> None:
@@ -38,7 +48,7 @@ class Touches:
 
 
 def is_watchable(param: Tensor) -> bool:
-    """Only a `Parameter` reports its touches. torch's subclasses know a plain tensor's `.grad` by identity."""
+    """Only a `Parameter` always reports its touches. torch's subclasses know a plain tensor's `.grad` by identity."""
     return issubclass(type(param), torch.nn.Parameter)
 
 

@@ -1,37 +1,34 @@
 """Merges running means and variances, so that every rank's normaliser has seen every rank's samples."""
 
-import functools
-import inspect
-import re
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from hvdrl.base.fingerprint import is_freed
 from hvdrl.host import cuda
 
-UPDATES = ("update", "update_from_moments", "update_stats", "push", "observe", "add", "__call__")
-"""The methods through which a normaliser that is no module may take samples."""
-
-_USUAL = {"count": "count", "mean": "mean", "var": "var"}
-_PREFIX = re.compile(r"^_*((running|current|moving|total|obs|observation|state|reward|return)s?_)*")
-_ROLES = {
-    name: role
-    for role, names in {
-        "count": "count counts cnt num_samples n_samples sample_count",
-        "n": "n num",
-        "mean": "mean mu avg M",
-        "var": "var variance",
-        "m2": "m2 M2 S mean_diff",  # Welford's sum of squared deviations.
-        "std": "std stddev",
-        "sum": "sum",
-        "sumsq": "sumsq sum_sq sum_of_squares sum_squares",
-    }.items()
-    for name in names.split()
+FIRST: dict[str, Callable[[Any, Any], Any]] = {"mean": lambda held, n: held, "sum": lambda held, n: held / n}
+"""The roles in which a field can hold the mean, and how that follows from the field and the count."""
+SECOND: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "var": lambda held, n, mean: held,
+    "m2": lambda held, n, mean: held / n,  # Welford's sum of squared deviations.
+    "sumsq": lambda held, n, mean: held / n - mean**2,
+    "meansq": lambda held, n, mean: held - mean**2,
+    "std": lambda held, n, mean: held**2,
+    "sample_var": lambda held, n, mean: held * (n - 1) / n,
 }
-_SETS = re.compile(r"load|set|restore|init|copy|save|state|from_(?!moments)|^__(?!call)")
+"""The same for the variance."""
+
+_USUAL = {
+    "count": "count",
+    "mean": "mean",
+    "var": "var",
+}  # Gymnasium's interface, which most libraries share.
 _NUMBERS = (int, float, np.number, np.ndarray, torch.Tensor)
+_learned: weakref.WeakKeyDictionary[type, list[Mapping[str, str]]] = weakref.WeakKeyDictionary()
 
 
 class Moments(NamedTuple):
@@ -47,67 +44,102 @@ class Moments(NamedTuple):
 
 
 def is_normaliser(thing: object) -> bool:
-    """Whether it keeps a count, a mean and a variance, under any of the names that are in use for those."""
-    return bool(_fields(thing))
+    """Whether it is known to keep a count, a mean and a variance."""
+    return bool(fields(thing))
 
 
 def has_usual_names(thing: object) -> bool:
     """Whether those are `count`, `mean` and `var`. A checkpoint holds any other normaliser as the object it is."""
-    return _fields(thing) is _USUAL
+    return fields(thing) is _USUAL
 
 
-def builds_normalisers(kind: type) -> bool:
-    """Whether it takes samples, and its constructor mentions such fields."""
-    members = type.__getattribute__(kind, "__dict__")
-    if members.keys().isdisjoint(UPDATES[:-1]) or not inspect.isfunction(members.get("__init__")):
-        return False
-    return bool(_by_role(members["__init__"].__code__.co_names))
+def fields(thing: object) -> Mapping[str, str]:
+    """The role of each of its fields, by name. Empty for anything but a normaliser."""
+    held = _held(thing)
+    for roles in (_USUAL, *_learned.get(type(thing), ())) if held else ():
+        if all(issubclass(type(held.get(name)), _NUMBERS) for name in roles):
+            return roles
+    return {}
 
 
-def updating_methods(kind: type) -> list[str]:
-    """Those that the class defines and that may take samples, whatever their names."""
-    return [
-        name
-        for name, member in vars(kind).items()
-        if inspect.isfunction(member)
-        and not _SETS.search(name)
-        and (name in UPDATES or any(_role(used) in ("count", "n") for used in member.__code__.co_names))
-    ]
+def remember(kind: type, roles: Mapping[str, str]) -> None:
+    """From now on, the instances that have these fields are normalisers."""
+    _learned.setdefault(kind, []).append(roles)
+
+
+def numbers(thing: object) -> dict[str, Any]:
+    """Its attributes, buffers and frozen parameters that hold real numbers."""
+    return {name: value for name, value in _held(thing).items() if _is_number(value)}
+
+
+def is_data(value: Any) -> bool:
+    """Whether an argument could be samples."""
+    while isinstance(value, (list, tuple)) and value:
+        kinds = {(type(item), np.shape(item) if _is_number(item) else None) for item in value}
+        value = value[0] if len(kinds) == 1 else None
+    return _is_number(value)
+
+
+def to_array(value: Any) -> np.ndarray:
+    """A copy on the host."""
+    if isinstance(value, (list, tuple)):
+        return np.array(list(map(to_array, value)))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().to("cpu", torch.promote_types(value.dtype, torch.float32), copy=True).numpy()
+    return np.array(value)
 
 
 def count_mark(normaliser: object) -> object:
     """Changes whenever the count does. It does not wait for a GPU."""
-    count = getattr(normaliser, _fields(normaliser)["count"])
+    count = getattr(normaliser, next(iter(fields(normaliser))))
     if isinstance(count, torch.Tensor) and cuda.is_queued(count):
-        return id(count), count._version
+        return id(count), 0 if count.is_inference() else count._version
     return count.tolist() if hasattr(count, "tolist") else count
 
 
 def read(normaliser: object) -> Moments:
     """As float64 arrays."""
-    held = {role: _array(getattr(normaliser, name)) for role, name in _fields(normaliser).items()}
-    count = held["count"]
-    divisor = np.where(count > 0, count, 1.0)
-    if "sumsq" in held:
-        mean = held["sum"] / divisor
-        return Moments(count, np.asarray(mean), np.asarray(held["sumsq"] / divisor - mean**2))
-    var = held["m2"] / divisor if "m2" in held else held["var"] if "var" in held else held["std"] ** 2
-    return Moments(count, held["mean"], np.asarray(var))
+    roles = fields(normaliser)
+    return moments(roles, {name: to_array(getattr(normaliser, name)) for name in roles})
 
 
-def write(normaliser: object, moments: Moments) -> None:
+def moments(roles: Mapping[str, str], held: Mapping[str, Any], xp: Any = np) -> Moments:
+    """Of fields with these roles, whose first three are the count and the two moments. `xp` is NumPy or torch."""
+    (count, _), (first, of_mean), (second, of_var) = list(roles.items())[:3]
+    samples, first_value, second_value = (
+        xp.asarray(held[name], dtype=xp.float64) for name in (count, first, second)
+    )
+    divisor = xp.where(samples > 0, samples, 1.0)
+    mean = FIRST[of_mean](first_value, divisor)
+    return Moments(samples, xp.asarray(mean), xp.asarray(SECOND[of_var](second_value, divisor, mean)))
+
+
+def forms(found: Moments, xp: Any = np) -> dict[str, Any]:
+    """What a field of each role would hold."""
+    count, mean, var = found
+    return {
+        "count": count,
+        "mean": mean,
+        "sum": mean * count,
+        "var": var,
+        "m2": var * count,
+        "sumsq": (var + mean**2) * count,
+        "meansq": var + mean**2,
+        "std": xp.sqrt(xp.where(var > 0, var, 0.0)),
+        "sample_var": var * count / xp.where(count > 1, count - 1, 1.0),
+    }
+
+
+def write(normaliser: object, found: Moments, xp: Any = np) -> None:
     """Each field keeps its type, unless that is a whole number that cannot hold a mean."""
-    count, mean, var = moments
-    values = {"count": count, "mean": mean, "var": var, "m2": var * count, "std": np.sqrt(np.maximum(var, 0))}
-    values |= {"sum": mean * count, "sumsq": (var + mean**2) * count}
-    fields = _fields(normaliser)
-    if (
-        "std" in fields
-    ):  # One that is derived often has a floor, which keeps a constant input from dividing by zero.
-        before = _array(getattr(normaliser, fields["std"]))
-        values["std"] = np.where(values["std"] > 0, values["std"], before)
-    for role, name in fields.items():
-        _assign(normaliser, name, np.asarray(values[role]), whole=role == "count")
+    roles = fields(normaliser)
+    values = dict(zip(_USUAL, found, strict=True)) if roles is _USUAL else forms(found, xp)
+    for name, role in roles.items():
+        value = values[role]
+        if role == "std":  # It often has a floor, which keeps a constant input from dividing by zero.
+            old = getattr(normaliser, name)
+            value = xp.where(value > 0, value, to_array(old) if xp is np else old)
+        _assign(normaliser, name, xp.asarray(value), whole=role == "count")
 
 
 def merge(base: Moments | None, ranks: Iterable[Moments]) -> Moments:
@@ -137,57 +169,33 @@ def merge_since(bases: Sequence[Moments | None], ranks: Sequence[Moments]) -> Mo
     return Moments(samples, np.asarray(latest.mean + shift), np.asarray(var))
 
 
-def _fields(thing: object) -> Mapping[str, str]:
-    """Its attributes' names, by role. Empty for anything but a normaliser."""
+def _held(thing: object) -> Mapping[str, Any]:
     try:
         held = object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return {}
-    is_module = issubclass(type(thing), torch.nn.Module)
-    if is_module:
-        frozen = {
-            name: p
-            for name, p in held.get("_parameters", {}).items()
-            if p is not None and not p.requires_grad
-        }
-        held = {**held, **held.get("_buffers", {}), **frozen}
-    if all(isinstance(held.get(name), _NUMBERS) for name in _USUAL):
-        return _USUAL
-    if not (is_module or any(hasattr(type(thing), name) for name in UPDATES[:-1]) or callable(thing)):
-        return {}
-    return _by_role(tuple(name for name, value in held.items() if issubclass(type(value), _NUMBERS)))
+    if issubclass(type(thing), torch.nn.Module):
+        params = held.get("_parameters", {}).items()
+        frozen = {name: param for name, param in params if param is not None and not param.requires_grad}
+        return {**held, **held.get("_buffers", {}), **frozen}
+    return held
 
 
-def _role(name: object) -> str | None:
-    return _ROLES.get(_PREFIX.sub("", str(name)).rstrip("_"))
+def _is_number(value: Any) -> bool:
+    kind = type(value)
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return value.layout == torch.strided and not (value.is_complex() or is_freed(value))
+    if issubclass(kind, (np.ndarray, np.number)):
+        return value.dtype.kind in "fiu"
+    return kind in (int, float)
 
 
-@functools.lru_cache(maxsize=4096)
-def _by_role(names: tuple[str, ...]) -> Mapping[str, str]:
-    roles = [(role, name) for name in names if (role := _role(name))]
-    found = dict(roles)
-    if len(found) < len(roles):  # It keeps two sets of statistics, and nothing tells which count is whose.
-        return {}
-    # A bare `n` is as often a size.
-    if (short := found.pop("n", None)) and found.keys() & {"m2", "sumsq"}:
-        found.setdefault("count", short)
-    complete = {"sum", "sumsq"} <= found.keys() or ("mean" in found and found.keys() & {"var", "m2", "std"})
-    if not {"sum", "sumsq"} <= found.keys():
-        found = {role: name for role, name in found.items() if role not in ("sum", "sumsq")}
-    return found if complete and "count" in found else {}
-
-
-def _array(value: Any) -> np.ndarray:
-    return np.array(
-        value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value, np.float64
-    )
-
-
-def _assign(normaliser: object, name: str, value: np.ndarray, whole: bool) -> None:
+def _assign(normaliser: object, name: str, value: Any, whole: bool) -> None:
     old = getattr(normaliser, name)
     new: Any
     if isinstance(old, torch.Tensor):
-        new = torch.as_tensor(value).to(old)
+        new = torch.as_tensor(value)
+        new = (new if old.is_floating_point() else new.round()).to(old, copy=True)
         # A CUDA graph may hold its address.
         if (cuda.is_queued(old) or isinstance(old, torch.nn.Parameter)) and new.shape == old.shape:
             with torch.inference_mode(old.is_inference()):

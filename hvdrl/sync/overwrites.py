@@ -1,7 +1,7 @@
-"""Says when something that no optimizer trains is set to rank 0's, and had differed by more than drift."""
+"""Says when something that no optimizer trains has been set to rank 0's, and the script has not changed it since."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,54 +10,48 @@ from hvdrl.base.fingerprint import checksum
 from hvdrl.base.messages import log, warn
 from hvdrl.comm.group import Group
 
-_DRIFT, _LAG = 1e-3, 0.5
-_FOLLOWS = re.compile(r"targ|(?<![a-z])(old|ema)(?![a-z])", re.IGNORECASE)
-"""Copies of a trained network, which ranks may refresh at different times."""
-_NOISE = re.compile(r"(noise|eps)\w*$", re.IGNORECASE)
-"""What a noisy layer draws anew at each pass."""
+_ROUNDING = 1e-3
+
+
+class Description(NamedTuple):
+    """Of a tensor: the outermost module that holds it, its name, and whether an optimizer trains that module."""
+
+    module: str
+    name: str
+    learns: bool
 
 
 class Overwrites:
-    """A new module's values wait for the next check, since an optimizer for it may still come."""
+    """Each waits for the next check. An optimizer may still come for it, or the script may replace it anyway."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._new = WeakIdKeyDictionary()
+        self._lost = WeakIdKeyDictionary()
         self._said: set[str] = set()
 
-    def note_new(self, tensor: Tensor, distance: float) -> None:
-        self._new[tensor] = distance, _mark(tensor)
+    def note(self, tensor: Tensor, distance: float) -> None:
+        """This rank has lost its values, which were that far from the leader's, relative to their size."""
+        if distance > _ROUNDING:
+            self._lost[tensor] = _mark(tensor)
 
     def note_trained(self, ids: set[int]) -> None:
-        for tensor in [tensor for tensor in self._new if id(tensor) in ids]:
-            del self._new[tensor]
+        for tensor in [tensor for tensor in self._lost if id(tensor) in ids]:
+            del self._lost[tensor]
 
-    def report(
-        self, distances: Iterable[tuple[Tensor, float]], describe: Callable[[], Mapping[int, tuple[str, str]]]
-    ) -> None:
-        """A collective, at a check. `distances` are relative, of the tensors that this rank has just lost.
-
-        `describe` gives each tensor's module and name.
-        """
-        # A new tensor that has been written to since was about to lose its first values anyway.
-        lost = [(tensor, far, True) for tensor, (far, kept) in self._new.items() if _mark(tensor) == kept]
-        lost += [(tensor, far, False) for tensor, far in distances]
-        lost = [entry for entry in lost if entry[1] > _DRIFT]
-        self._new.clear()
+    def report(self, describe: Callable[[], Mapping[int, Description]]) -> None:
+        """A collective, at a check."""
+        lost = [tensor for tensor, mark in self._lost.items() if _mark(tensor) == mark]
+        self._lost.clear()
         known = describe() if lost else {}
-        own: dict[str, str] = {}
-        for tensor, distance, new in lost:
-            module, name = known.get(id(tensor), ("", ""))
-            lags = _FOLLOWS.search(name) and (new or distance < _LAG)
-            if name and not lags and not _NOISE.search(name.partition(" of the ")[0]):
-                own.setdefault(module, name)
+        own = [known[id(tensor)] for tensor in lost if id(tensor) in known]
         for rank, found in self._group.gather("report what was overwritten", own).items():
-            for module, name in found.items():
+            for module, name, learns in found:
                 log.debug("check: %s is now rank 0's on rank %d", name, rank)
                 if self._said.isdisjoint((module, name)) and self._group.leads:
                     warn(
                         f"No optimizer trains {name}, and rank {rank} held other values in it. All ranks now have "
-                        "rank 0's. If each rank is meant to keep its own, pass the module to hvdrl.local()."
+                        "rank 0's. If each rank is meant to keep its own, pass "
+                        f"{'that tensor alone' if learns else 'its module'} to hvdrl.local()."
                     )
                 self._said.update((module, name))
 

@@ -23,8 +23,10 @@ from hvdrl.sync.capture import Capture
 from hvdrl.sync.early import EarlySums
 from hvdrl.sync.flat import SPARSE, FlatGradients, Params
 from hvdrl.sync.holders import Touches, gradient_of
+from hvdrl.sync.reviews import Reviews
 
 NEWS, _BROKEN = 1, 2
+"""Flags in a header. `reviews` has the next two."""
 
 Cover = list[tuple[FlatGradients, bytes]]
 """Buffers, each with a flag per parameter: whether the caller listed it."""
@@ -61,6 +63,7 @@ class Reducer:
         name: Callable[[Tensor | None], str],
         own_gradients: Callable[[list[Tensor], list[Any]], None],
         meter: noise.Noise,
+        reviews: Reviews,
     ) -> None:
         """`own_gradients` sees them before each average, with the sum of each part that is on the host."""
         self.count = 0
@@ -71,11 +74,12 @@ class Reducer:
         self.early = EarlySums(lockstep, self.touches, self._may_sum_early)
         self._has_graphs = False
         self._noise = meter
+        self._reviews = reviews
         self._state = state
         self._own_gradients = own_gradients
         self._lockstep = lockstep
         self._name = name
-        self._sets: list[FlatGradients] = []
+        self.sets: list[FlatGradients] = []
         self._covers: dict[tuple[int, ...], Cover] = {}
         self._suspects: dict[FlatGradients, list[finite.Origin]] = {}
         self._committed: dict[finite.DeviceLog, None] = {}  # Since the last check.
@@ -87,19 +91,19 @@ class Reducer:
         They last as long as the parameters do, and not as long as an optimizer does: ranks collect
         garbage at different times, and must still choose the same buffers for a clip.
         """
-        self._sets = [found for found in self._sets if any(p is not None for p in found.params())]
+        self.sets = [found for found in self.sets if any(p is not None for p in found.params())]
         self._covers.clear()
         ids = list(map(id, params))
-        for found in self._sets:
+        for found in self.sets:
             if list(map(id, found.params())) == ids and found.compress == compress:
                 return found
         self.count += 1
-        self._sets.append(FlatGradients(params, self.count, compress, self.touches))
-        self._sets[-1].adopts = not self._has_graphs
-        return self._sets[-1]
+        self.sets.append(FlatGradients(params, self.count, compress, self.touches))
+        self.sets[-1].adopts = not self._has_graphs
+        return self.sets[-1]
 
     def forget(self, gradients: FlatGradients) -> None:
-        self._sets = [found for found in self._sets if found is not gradients]
+        self.sets = [found for found in self.sets if found is not gradients]
         self._covers.clear()
 
     def cover(self, params: Sequence[Tensor]) -> Cover:
@@ -107,7 +111,7 @@ class Reducer:
         key = tuple(map(id, params))
         if key not in self._covers:
             left, chosen = set(key), []
-            owned = [(found, set(map(id, found.params()))) for found in reversed(self._sets)]
+            owned = [(found, set(map(id, found.params()))) for found in reversed(self.sets)]
             while left and owned:
                 found, ids = max(owned, key=lambda entry: (len(entry[1] & left), -len(entry[1])))
                 if not ids & left:
@@ -143,7 +147,7 @@ class Reducer:
 
     def prepare_capture(self) -> None:
         """Before a capture begins. It can hold a sum only if there is an optimizer."""
-        if self._sets:
+        if self.sets:
             self._lockstep.prepare_capture()
 
     def begin_capture(self) -> None:
@@ -158,7 +162,7 @@ class Reducer:
     def doubt_all(self) -> None:
         """A CUDA graph writes to gradients without a sign, at the addresses that they had when it was captured."""
         self._has_graphs = True
-        for gradients in self._sets:
+        for gradients in self.sets:
             gradients.fresh = gradients.adopts = False
 
     def average(
@@ -166,6 +170,8 @@ class Reducer:
     ) -> Notes:
         """Replace each gradient by its mean."""
         lockstep, params = self._lockstep, gradients.params()
+        edited = gradients.fresh and gradients not in self.touches.unseen
+        self.touches.note_seen(gradients)
         look = self._finish_early(gradients, params, what, scaled)
         summed_early = look is not None
         stale = summed_early or scaled or not gradients.is_averaged(params)
@@ -178,17 +184,18 @@ class Reducer:
             kinds = gradients.take_over(params) if summed_early else gradients.gather(params)
             look = look or self._look(gradients, params, scaled, again)
         origin, length = look or (None, None)
-        own = [zlib.crc32(kinds), settings, flags | _BROKEN if origin else flags]
+        riders, raised = ([], 0) if self.capture else self._reviews.depart(params)
+        own = [zlib.crc32(kinds), settings, flags | raised | (_BROKEN if origin else 0)]
 
         def load() -> list[Tensor]:
             if summed_early:
-                return []
+                return riders
             if not needed:  # Another rank has gone through one more backward pass.
                 gradients.gather(params)
             if self.weight:
                 for buffer in gradients.buffers:
                     buffer.flat.mul_(self.weight)
-            return [buffer.whole.load(lockstep.size) for buffer in gradients.buffers]
+            return [buffer.whole.load(lockstep.size) for buffer in gradients.buffers] + riders
 
         start, waited = perf_counter(), lockstep.seconds_waiting
         done, rows = self._sum(f"{what} (shapes {gradients.layout})", load, needed, own)
@@ -199,9 +206,10 @@ class Reducer:
         lockstep.seconds_summing += perf_counter() - start - (lockstep.seconds_waiting - waited)
 
         notes = Notes(done, False, False, own[-1]) if rows.count(own) == len(rows) else Notes.of(done, rows)
+        self._reviews.arrive(done and bool(riders), notes.flags, len(rows))
         if not done:
             return notes
-        if length is not None:
+        if length is not None and not edited:
             mean = noise.square([buffer.flat for buffer in gradients.buffers])
             self._noise.note(gradients, self._state.steps, length, mean)
         if notes.kinds_differ:

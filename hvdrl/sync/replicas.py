@@ -1,10 +1,9 @@
 """The job's model: everything that must be the same on all ranks, and the check that it is."""
 
-import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from torch import Tensor
@@ -15,18 +14,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hvdrl.base.frames import is_installed
 from hvdrl.base.messages import warn
 from hvdrl.comm.group import Group
-from hvdrl.sync import copies, local, normalisers
+from hvdrl.sync import copies, local
 from hvdrl.sync.discovery import Discovery
-from hvdrl.sync.overwrites import Overwrites
+from hvdrl.sync.holders import gradient_of
+from hvdrl.sync.overwrites import Description, Overwrites
 from hvdrl.sync.statistics import Statistics
 from hvdrl.sync.walk import stack_roots, walk
 
-_NORM = re.compile(r"(batch|instance)(re)?norm", re.IGNORECASE)
-"""Layers whose statistics follow a rank's own batches, and so are expected to differ."""
 _DRIFT = (
-    "Something other than a distributed optimizer changed them, using a rank's own data or random numbers. "
-    "Make that change inside `with hvdrl.same_random():`, compute it from hvdrl.mean(), or follow it with "
-    "hvdrl.broadcast()."
+    "Something has changed an optimizer's state from a rank's own data or random numbers. Make that change inside "
+    "`with hvdrl.same_random():`, compute it from hvdrl.mean(), or follow it with hvdrl.broadcast(optimizer)."
 )
 
 
@@ -40,6 +37,8 @@ class Replicas:
         self.statistics = statistics
         self.rounds = 0
         """How many times things have been admitted. It is part of their keys."""
+        self.differed = False
+        """Whether the latest check found anything that differed."""
         self._group = group
         self._discovery = discovery
         self._members: dict[str, Callable[[], Any]] = {}
@@ -91,46 +90,50 @@ class Replicas:
             if key not in difference.lonely:
                 self._admitted[piece] = True
         self._resend_initialised(pieces)
-        self.statistics.track({**_normalisers_in(found), **things})
+        self.statistics.track(things)
+        self.statistics.track_modules(
+            pair for label, m in found.items() for pair in m.named_modules(prefix=label)
+        )
         sent = [
             key for key in difference.values if isinstance(pieces[key], Tensor) and pieces[key].requires_grad
         ]
         return [difference.name(key) for key in sent]
 
-    def check(self, when: str) -> None:
-        """Raise if trained parameters or optimizer state differ. Make everything else equal."""
-        self.statistics.merge()
-        pieces = self._pieces()
+    def check(self, when: str, changing: set[int], ending: bool) -> None:
+        """After a review. Raise if the optimizers' state differs, and make the rest equal unless it is `changing`."""
+        skipped = changing | set(map(id, self.trained().values()))
+        pieces = {key: piece for key, piece in self._pieces().items() if id(piece) not in skipped}
         difference = copies.compare(self._group, "compare the models", pieces, {})
-        optimizers = [piece for piece in pieces.values() if isinstance(piece, Optimizer)]
-        # Noisy layers keep their noise in frozen parameters, which count as buffers.
-        params = [
-            p for o in optimizers for p in copies.parameters(o) if p.requires_grad or p.grad is not None
-        ]
-        trained = {*map(id, optimizers), *map(id, params)}
-        # Whether it is trained is the leader's word: an optimizer may be gone on one rank only.
-        own = [key for key in difference.values + difference.shapes if id(pieces[key]) in trained]
-        drifted = (
-            self._group.broadcast("compare the models", own) if difference.values + difference.shapes else []
-        )
-        if drifted:
+        if drifted := [
+            key for key in difference.values + difference.shapes if isinstance(pieces[key], Optimizer)
+        ]:
             named = copies.compare(self._group, "name the differences", pieces, self.names(deep=True))
             named.require_same_values(drifted, f"This was found {when}. {_DRIFT}")
+        self._overwrites.report(self._describe)
         lost = copies.send(self._group, pieces, difference.values)
-        norms = (m for m in self.modules() if any(_NORM.search(kind.__name__) for kind in type(m).__mro__))
-        expected = {id(buffer) for norm in norms for buffer in norm.buffers()} if lost else set()
-        self._overwrites.report([entry for entry in lost if id(entry[0]) not in expected], self._describe)
+        self.differed = bool(difference.values)
+        for tensor, distance in () if ending else lost:
+            self._overwrites.note(tensor, distance)
 
-    def take_leaders(self) -> None:
-        """Replace everything by the leader's, after ranks took different numbers of steps."""
-        self.statistics.merge()
-        pieces = self._pieces()
-        copies.make_equal(self._group, pieces, copies.compare(self._group, "take rank 0's model", pieces, {}))
+    def trained(self) -> dict[str, Tensor]:
+        """The parameters that optimizers train. Noisy layers keep their noise in frozen ones, which are left out."""
+        optimizers = {key: thing for key, thing in self._shared() if isinstance(thing, Optimizer)}
+        return copies.unique(
+            (path, param)
+            for key, optimizer in optimizers.items()
+            for path, param in copies.pieces(key, optimizer)
+            if isinstance(param, Tensor) and (param.requires_grad or gradient_of(param) is not None)
+        )
 
-    def modules(self) -> Iterator[Module]:
+    def take_leaders(self, but: Set[int] = frozenset()) -> None:
+        """Replace everything by the leader's, `but` for the tensors with those ids."""
+        pieces = {key: piece for key, piece in self._pieces().items() if id(piece) not in but}
+        copies.make_equal(self._group, pieces, copies.compare(self._group, "share one model", pieces, {}))
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
         """The model's, inner ones too."""
-        for _, member in self._alive():
-            yield from member.modules() if isinstance(member, Module) else ()
+        for key, member in self._alive():
+            yield from member.named_modules(prefix=key) if isinstance(member, Module) else ()
 
     def learn_names(self, things: Mapping[str, Any], better: bool) -> None:
         """Name each piece after what holds it. A module's name for a parameter beats an optimizer's."""
@@ -165,15 +168,17 @@ class Replicas:
             else:
                 yield key, thing
 
+    def _shared(self) -> Iterator[tuple[str, Any]]:
+        return (
+            pair
+            for pair in self._alive()
+            if not (isinstance(pair[1], Optimizer) and local.trains_alone(pair[1]))
+        )
+
     def _pieces(self) -> dict[str, Any]:
         """Optimizers come first: a parameter's key must not depend on whether its module is still alive."""
-        members = sorted(self._alive(), key=lambda member: not isinstance(member[1], Optimizer))
+        members = sorted(self._shared(), key=lambda member: not isinstance(member[1], Optimizer))
         own = local.ids()
-        members = [
-            (key, thing)
-            for key, thing in members
-            if not (isinstance(thing, Optimizer) and local.trains_alone(thing))
-        ]
         own -= _trained(thing for _, thing in members) if own else set()
         pairs = (pair for key, thing in members for pair in copies.pieces(key, thing))
         return copies.unique(pair for pair in pairs if id(pair[1]) not in own)
@@ -181,16 +186,16 @@ class Replicas:
     def _note_lost(self, lost: list[tuple[Tensor, float]], expected: set[int]) -> None:
         for tensor, distance in lost:
             if id(tensor) not in expected:
-                self._overwrites.note_new(tensor, distance)
+                self._overwrites.note(tensor, distance)
 
-    def _describe(self) -> dict[int, tuple[str, str]]:
-        """For each piece, by `id`: the member that holds it, and its name."""
-        names = self.names(deep=True)
-        return {
-            id(piece): (key, names.get(id(piece), path))
-            for key, member in self._alive()
-            for path, piece in copies.pieces(key, member, attributes=True)
-        }
+    def _describe(self) -> dict[int, Description]:
+        """Of each piece, by `id`."""
+        names, trained, found = self.names(deep=True), set(map(id, self.trained().values())), {}
+        for key, member in self._alive():
+            own = {id(piece): path for path, piece in copies.pieces(key, member, attributes=True)}
+            learns = not trained.isdisjoint(own)
+            found |= {ident: Description(key, names.get(ident, path), learns) for ident, path in own.items()}
+        return found
 
     def _explain(self, pieces: Mapping[str, Any], what: str, keys: list[str]) -> None:
         copies.compare(self._group, what, pieces, self.names(deep=True)).require_same_shapes(keys)
@@ -221,15 +226,6 @@ class Replicas:
 def _trained(things: Iterable[Any]) -> set[int]:
     return {
         id(param) for thing in things if isinstance(thing, Optimizer) for param in copies.parameters(thing)
-    }
-
-
-def _normalisers_in(modules: Mapping[str, Module]) -> dict[str, Module]:
-    return {
-        path: inner
-        for label, module in modules.items()
-        for path, inner in module.named_modules(prefix=label)
-        if normalisers.is_normaliser(inner)
     }
 
 

@@ -25,12 +25,11 @@ class Sameness:
     """Keeps the sum of each step's own gradients, which the search for NaN has computed anyway."""
 
     def __init__(self, group: Group, state: JobState, say: Callable[[str], None], automatic: bool) -> None:
-        self.on_enough_losses: Callable[[], None] = lambda: None
         self._group = group
         self._state = state
         self._say = say
         self._automatic = automatic
-        self._watching = True
+        self._watching = self._wants_losses = True
         self._totals: deque[tuple[int, Any]] = deque(maxlen=_REMEMBERED)
         self._losses: deque[Tensor] = deque(maxlen=_RUN)
         self._restarts: set[int] = set()
@@ -38,7 +37,7 @@ class Sameness:
 
     def note_loss(self, loss: Any) -> None:
         """Different losses with equal gradients mean that the script has averaged those itself."""
-        is_number = isinstance(loss, Tensor) and loss.numel() == 1
+        is_number = self._wants_losses and isinstance(loss, Tensor) and loss.numel() == 1
         if is_number and self._state.distributed and not cuda.is_capturing(loss.device):
             self._losses.append(loss.detach().clone())  # torch.compile frees or reuses its outputs' memory.
 
@@ -70,7 +69,7 @@ class Sameness:
         }
         if not others or not same:
             return
-        self.on_enough_losses()
+        self._wants_losses = False
         if all(same.values()) and any(losses != first[1] for _, losses in others):
             self._watching = False
         for step in sorted(restarts & same.keys()):

@@ -68,11 +68,11 @@ class Watch:
 
 def adopt_leaders(group: Group, optimizer: Optimizer) -> list[str]:
     """Give every rank the leader's settings. Returns those that differed, as `name (values)`."""
-    ranks = list(group.gather("agree on learning rates", read(optimizer)).values())
-    write(optimizer, ranks[0])
+    found = group.gather("agree on learning rates", read(optimizer))
+    write(optimizer, found[group.leader])
     return [
         f"{name} ({', '.join(str(other.get(name)) for other in groups)})"
-        for groups in zip(*ranks, strict=True)
+        for groups in zip(*found.values(), strict=True)
         for name, value in groups[0].items()
         if any(repr(other.get(name)) != repr(value) for other in groups)
     ]

@@ -227,7 +227,6 @@ def test_divided_batches_and_timesteps():
         create("PPO").learn(32)
 
 
-@pytest.mark.filterwarnings("ignore:No optimizer stepped")
 @pytest.mark.parametrize("name", ["PPO", "SAC", "ARS"])
 def test_one_process_is_the_plain_library(name):
     def train():

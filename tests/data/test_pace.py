@@ -50,8 +50,7 @@ def test_one_process_is_unchanged():
     def scaled():
         return hvdrl.scale_count(1e3), hvdrl.scale_rate(3e-4), hvdrl.scale_tau(0.005)
 
-    with pytest.warns(hvdrl.HvdrlWarning, match="No optimizer stepped"):
-        assert scaled() == hvdrl.distribute(scaled, sooner=True, tracking=False)() == (1000, 3e-4, 0.005)
+    assert scaled() == hvdrl.distribute(scaled, sooner=True, tracking=False)() == (1000, 3e-4, 0.005)
 
 
 @pytest.mark.parametrize(("name", "value"), [("count", 2.5), ("count", math.nan), ("rate", -1), ("tau", 1.5)])

@@ -18,7 +18,6 @@ from torch.utils.tensorboard import SummaryWriter
 import hvdrl
 from tests.support.models import of_rank
 
-pytestmark = pytest.mark.filterwarnings("ignore:No optimizer stepped")
 on_ranks = pytest.mark.ranks(2, 3, via=["mpi"])
 by_hand = pytest.mark.ranks(2, 3, via=["mpi"], job=False)
 either_order = pytest.mark.parametrize("late", ["rank 0", "the others"])

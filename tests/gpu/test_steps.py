@@ -347,3 +347,40 @@ def test_a_sum_that_the_device_does_not_finish_is_reported(capfd, monkeypatch):
     assert train() == -4
     report = r"has waited \d+ s to step optimizer 1.* its GPU has not finished the sum"
     assert re.search(report, capfd.readouterr().err)
+
+
+class Moments(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, shape in {"n": (), "centre": (3,), "spread": (3,), "level": (3,)}.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def forward(self, x):
+        total, gap = self.n + len(x), x.mean(0) - self.centre
+        squares = (
+            self.spread * self.n + x.var(0, correction=0) * len(x) + gap.square() * self.n * len(x) / total
+        )
+        self.n, self.centre, self.spread = total, self.centre + gap * len(x) / total, squares / total
+        self.level.lerp_(x.mean(0) + 3, 0.05)
+        return x
+
+
+@on_ranks
+@transports("horovod", "nccl")
+def test_state_is_merged_at_each_step_without_waiting_for_the_device(device, transport):
+    net = torch.nn.Sequential(Moments(), torch.nn.BatchNorm1d(3), mlp(3, 1, dtype=torch.float32)).to(device)
+    optimizer, seen = torch.optim.SGD(net.parameters(), lr=0.1), []
+    for step in range(30):
+        x = samples(step, 3, dtype=torch.float32).to(device)
+        with never_waiting() if step >= 20 else nullcontext():
+            optimizer.zero_grad()
+            net(x).square().sum().backward()
+            optimizer.step()
+        seen += [samples(step, 3, rank, dtype=torch.float32) for rank in range(2)]
+        if step >= 16:
+            assert_same_everywhere(net)
+    rows = torch.cat(seen)
+    found = [net[0].n.item(), *net[0].centre.tolist(), *net[0].spread.tolist()]
+    assert found == pytest.approx(
+        [240, *rows.mean(0).tolist(), *rows.var(0, correction=0).tolist()], abs=1e-5
+    )

@@ -212,9 +212,8 @@ def self_play(declare):
     agent = Agent()
     opponent = declare(copy.deepcopy(agent.net))
     agent.fit(2)
-    for _ in range(3):
-        opponent[0].weight.data.normal_()
-        agent.fit(10)
+    opponent[0].weight.data.add_(of_rank(1, 2))
+    agent.fit(30)
     hvdrl.assert_in_sync()
     return opponent
 
@@ -253,16 +252,14 @@ def test_a_copy_that_is_loaded_from_its_source_is_not_named():
     assert warnings_of(train) == ([], [])
 
 
-def test_drift_is_not_named():
+def test_rounding_is_not_named():
     def train():
         agent = Agent()
-        frozen, target = copy.deepcopy(agent.net), copy.deepcopy(agent.net)
+        frozen = copy.deepcopy(agent.net)
         agent.fit(2)
         frozen[0].weight.data *= 1 + 1e-6 * hvdrl.rank()
-        target[0].weight.data *= 1 + 0.05 * hvdrl.rank()
         agent.fit(8)
         assert_same_everywhere(frozen)
-        assert_same_everywhere(target)
 
     assert warnings_of(train) == ([], [])
 

@@ -149,7 +149,6 @@ def outcome(source, folder, has_file):
     names, asked.shard = {"__name__": "script"}, False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", hvdrl.HvdrlWarning)
-        warnings.filterwarnings("ignore", "No optimizer stepped")
         hvdrl.distribute(lambda: exec(compile(source, str(file), "exec"), names))()
     os.chdir("..")
     said = [str(found.message).partition(" /")[0] for found in caught if found.category is hvdrl.HvdrlWarning]

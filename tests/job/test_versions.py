@@ -21,6 +21,7 @@ class Network(torch.nn.Linear):
 
 def first(): return "plain"
 def second(): return "plain"
+def third(): return "plain"
 def train(step): return step()
 """
 
@@ -32,6 +33,7 @@ class Adapter(hvdrl.Adapter):
         toy = sys.modules["toy"]
         patches.wrap(toy, "first", lambda original: "patched")
         patches.wrap(toy, "second", lambda original: "patched")
+        patches.wrap(toy, "third", lambda original: toy.newer)
         patches.when_imported("toy_extras", lambda extras: patches.wrap(extras, "gone", print))
 
 
@@ -69,7 +71,7 @@ def test_a_missing_name_raises_only_when_several_ranks_train_with_the_library(to
     del toy.second
     with warns_on_main("The adapter for toy is off"):
         assert hvdrl.distribute(lambda: (toy.first(), step()))() == ("plain", -2)
-    problem = r"(?s)Several ranks train with toy.* needs toy\.second.* pip install 'toy>=2,<3'"
+    problem = r"(?s)The job trains with toy.* needs toy\.second.* pip install 'toy>=2,<3'"
     with pytest.raises(hvdrl.SetupError, match=problem):
         hvdrl.distribute(lambda: toy.train(step))()
 
@@ -80,6 +82,16 @@ def test_a_missing_name_raises_only_when_several_ranks_train_with_the_library(to
 
     with pytest.raises(hvdrl.SetupError, match=problem):
         own_loop()
+
+
+@on_ranks
+def test_a_name_that_is_missed_only_as_a_patch_runs(toy):
+    with warns_on_main("goes on"):
+        assert hvdrl.distribute(lambda: (toy.third(), toy.first(), step()))() == ("plain", "plain", -2)
+    problem = r"(?s)The job trains with toy.* no attribute 'newer'.* pip install 'toy>=2,<3'"
+    for train in (lambda: (toy.third(), toy.train(step)), lambda: (step(), toy.third())):
+        with pytest.raises(hvdrl.SetupError, match=problem):
+            hvdrl.distribute(train)()
 
 
 def test_one_process_trains_although_a_name_is_missing(toy):

@@ -12,7 +12,7 @@ def test_a_job_that_scales():
     scales = {"actor": Scale(40, True), "critic": Scale(9, False)}
     assert lines(spent(10, (4, 2)), 2, 7, scales) == {
         "done": "5,000 updates in 100 s, 50 a second, on 6,400 samples a second",
-        "one model": "the 2 ranks agreed at each of 7 checks",
+        "one model": "the 2 ranks had equal trained parameters and optimizer state after each of 7 checks",
         "time": "92% working, 5% communicating, 3% waiting",
         "more ranks": "the noise in the gradients of critic leaves room for about 9, so 2 can cut the steps by up to "
         "1.8 times",

@@ -33,6 +33,7 @@ def test_a_new_checkpoint_has_format_1s_keys(launch, folder):
         "turns": ["turns"],
         "axis": ["by_turns", "logged_step"],
         "engine": ["built_at"],
+        "untrained": ["merged"],
         "episodes": ["total_episodes", "total_steps"],
         "speed": ["samples_seen"],
         "run": ["next_steps"],

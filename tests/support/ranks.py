@@ -15,7 +15,6 @@ import gc
 import json
 import os
 import tempfile
-import warnings
 from pathlib import Path
 
 import pytest
@@ -149,7 +148,6 @@ def _run_here(item, mark):
         hvdrl.barrier()
         asked.number = asked.shard = asked.main = False  # Each test is a script of its own.
         if mark.kwargs.get("job", True):
-            warnings.filterwarnings("ignore", "No optimizer stepped in this job")
             body = hvdrl.distribute(
                 body, **{k: v for k, v in mark.kwargs.items() if k not in _HARNESS_ARGUMENTS}
             )

@@ -1,7 +1,8 @@
-"""Normalisers are merged exactly: under other names, in workers, and after they have been loaded."""
+"""Normalisers are merged exactly: whatever their names, in workers, and after they have been loaded."""
 
 import pickle
 import random
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 from torch import nn
 
 import hvdrl
-from hvdrl.sync import normalisers
+from hvdrl.comm import world
+from hvdrl.sync import normalisers, roles
 from hvdrl.sync.normalisers import Moments
-from tests.support.models import assert_agreed, of_rank, weight
+from tests.support.models import assert_agreed, of_rank, samples, weight
 
 on_ranks = pytest.mark.ranks(via=["mpi"])
 
@@ -93,25 +95,83 @@ def step(optimizer):
     optimizer.step()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "usual"])
+@pytest.mark.ranks(2, 3, via=["mpi", "horovod"])
+def test_every_step_has_the_exact_moments_of_all_ranks_under_one_header(kind):
+    found, seen, headers = KINDS.get(kind, Usual)(), [], []
+    optimizer = torch.optim.SGD([weight(0.0)])
+    with hvdrl.training():
+        for turn in range(30):
+            ranks = [
+                (samples(turn, 1, rank, 3 + rank)[:, 0] * 1.5 + 5 * rank).tolist()
+                for rank in range(hvdrl.size())
+            ]
+            if turn % 3 != 2:
+                found.update(of_rank(*ranks))
+                seen += [value for rank in ranks for value in rank]
+            before = world.group().rounds()
+            step(optimizer)
+            headers.append(world.group().rounds() - before)
+            expected = [len(seen), np.mean(seen), np.var(seen), np.std(seen)]
+            assert list(found.read()) == pytest.approx(expected[: len(found.read())])
+            assert_agreed(found.read())
+    assert headers[16:] == [1] * 14
+
+
 @on_ranks
-def test_other_names(kind):
-    found, optimizer = KINDS[kind](), torch.optim.SGD([weight(0.0)])
-    found.update(of_rank([0, 2], [10, 12, 14]))
-    step(optimizer)
-    for _ in range(2):
-        hvdrl.assert_in_sync()
-        assert list(found.read()) == pytest.approx([5, 7.6, 31.04, 31.04**0.5][: len(found.read())])
+def test_samples_that_all_ranks_take_count_once_and_a_reset_starts_again():
+    found, optimizer = Usual(), torch.optim.SGD([weight(0.0)])
+    with hvdrl.training():
+        for turn in range(20):
+            found.update([of_rank(1.0, 3.0)] if turn < 18 else [2.0])
+            step(optimizer)
+        assert found.read() == pytest.approx((38, 2, 36 / 38))
+        found.count, found.mean, found.var = 1, of_rank(10.0, 20.0), 0.0
+        step(optimizer)
+        assert found.read() == pytest.approx((2, 15, 25))
+
+
+def recipe(first, second):
+    class Unnamed:
+        def __init__(self):
+            self.a, self.b, self.c, self.limit = 0, np.zeros(2), np.zeros(2), 10.0
+
+        def f(self, rows):
+            self.rows = [*getattr(self, "rows", []), *rows]
+            self.a, self.b, self.c = len(self.rows), first(np.array(self.rows)), second(np.array(self.rows))
+
+    return Unnamed()
+
+
+FIRST = {"mean": lambda x: x.mean(0), "sum": lambda x: x.sum(0)}
+SECOND = {
+    "var": lambda x: x.var(0),
+    "m2": lambda x: x.var(0) * len(x),
+    "sumsq": lambda x: np.square(x).sum(0),
+    "meansq": lambda x: np.square(x).mean(0),
+    "std": lambda x: x.std(0),
+    "sample_var": lambda x: x.var(0, ddof=1),
+    None: lambda x: x.max(0),
+}
+
+
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("first", FIRST)
+@pytest.mark.parametrize("second", SECOND)
+def test_roles_follow_from_one_call_and_not_from_names(first, second, size):
+    draw, found = np.random.default_rng(size), recipe(FIRST[first], SECOND[second])
+    found.f(draw.normal(3, 2, (7, 2)))
+    before, rows = roles.snapshot(found), draw.normal(6, 2, (size, 2))
+    found.f(rows)
+    assert roles.is_candidate(found)
+    assert roles.learn(before, roles.snapshot(found), [rows]) == (
+        second and {"a": "count", "b": first, "c": second}
+    )
 
 
 def test_what_only_looks_like_one():
-    class Search:
-        def __init__(self):
-            self.n, self.mean, self.var = 6, np.zeros(6), np.ones(6)
-
-        def update(self): ...
-
-    assert [normalisers.is_normaliser(thing) for thing in (Search(), nn.BatchNorm1d(2))] == [False, False]
+    search = types.SimpleNamespace(n=6, mean=np.zeros(6), var=np.ones(6))
+    assert [normalisers.is_normaliser(thing) for thing in (search, nn.BatchNorm1d(2))] == [False, False]
 
 
 @pytest.mark.parametrize("how", ["before", "assigned", "unpickled", "state_dict", "in_training"])
@@ -169,3 +229,28 @@ def test_normalisers_in_workers():
     assert_agreed(there)
     assert [round(row[0]) for row in there] == [26, 26]
     assert np.allclose(here, there)
+
+
+class Scaling(gym.Wrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.rewards = Sums()
+
+    def step(self, action):
+        result = super().step(action)
+        self.rewards.update([float(result[1])])
+        return result
+
+
+@on_ranks
+def test_a_workers_normaliser_under_other_names():
+    envs = gym.vector.AsyncVectorEnv([Scaling], context="fork")
+    optimizer, rewards = torch.optim.SGD([weight(0.0)]), []
+    envs.reset()
+    for _ in range(12):
+        rewards.append(envs.step(np.array([[0.5]]))[1].item())
+        step(optimizer)
+    hvdrl.assert_in_sync()
+    (found,) = envs.get_attr("rewards")
+    envs.close()
+    assert list(found.read()) == pytest.approx(np.array(moments(np.ravel(hvdrl.gather(rewards)))))

@@ -91,32 +91,31 @@ def test_a_wider_network_on_one_rank():
 
 @pytest.mark.ranks(job=False)
 @pytest.mark.parametrize(("steps", "when"), [(30, "after step 20"), (2, "at the end of the job")])
-def test_a_weight_changed_by_hand_is_named(steps, when):
+def test_optimizer_state_that_is_changed_by_hand_is_named(steps, when):
     actor = mlp(2, 4, 1)
 
     @hvdrl.distribute(check_every=20)
     def train():
-        optimizer = torch.optim.SGD(actor.parameters(), lr=0.0)
+        optimizer = torch.optim.Adam(actor.parameters(), lr=0.0)
         fit(actor, optimizer, steps=12)
         if hvdrl.rank():
-            actor[2].weight.data[0, 1] += 1e-12
+            optimizer.state[actor[2].weight]["exp_avg"][0, 1] += 1e-12
         fit(actor, optimizer, steps)
+        kept.append(optimizer)
 
-    with pytest.raises(hvdrl.SyncError, match=rf"actor\.2\.weight: differs .* rank 1\nThis was found {when}"):
+    kept = []
+    with pytest.raises(hvdrl.SyncError, match=rf"optimizer.*state: differs .* rank 1\nThis was found {when}"):
         train()
 
 
-@pytest.mark.ranks(check_every=3)
-def test_batch_norm_statistics_and_targets_are_made_equal():
+def test_a_copy_of_a_network_with_batch_norm_is_equal_too():
     net = nn.Sequential(mlp(2, 4), nn.BatchNorm1d(4, dtype=torch.float64))
     target = copy.deepcopy(net)
     optimizer = torch.optim.Adam(net.parameters())
-    fit(net, optimizer, steps=2)
-    target.load_state_dict(net.state_dict())
-    assert len({tuple(mean) for mean in hvdrl.gather(target[1].running_mean.tolist())}) == 2
-    fit(net, optimizer)
-    assert_same_everywhere(net)
-    assert_same_everywhere(target)
+    for _ in range(3):
+        fit(net, optimizer, steps=2)
+        target.load_state_dict(net.state_dict())
+        assert_same_everywhere(target)
 
 
 def test_normalisers_are_merged_once():
@@ -146,7 +145,9 @@ def test_a_normaliser_in_a_local_variable_is_found():
 def test_an_agent_built_before_the_job_is_found():
     torch.manual_seed(hvdrl.rank())
     net = mlp(2, 1)
-    agent = types.SimpleNamespace(net=net, target=mlp(2, 1), optimizer=torch.optim.Adam(net.parameters()))
+    agent = types.SimpleNamespace(
+        net=net, target=copy.deepcopy(net), optimizer=torch.optim.Adam(net.parameters())
+    )
 
     @hvdrl.distribute
     def train(agent):
@@ -158,9 +159,11 @@ def test_an_agent_built_before_the_job_is_found():
 
 
 @pytest.mark.ranks(job=False)
-def test_a_job_without_a_step_says_so():
+@pytest.mark.filterwarnings("error::hvdrl.HvdrlWarning")
+def test_a_job_without_a_step_says_so_unless_it_only_predicts():
+    hvdrl.distribute(lambda: mlp(2, 1)(samples(0, 2)))()
     with warns_on_main("No optimizer stepped in this job"):
-        hvdrl.distribute(lambda: mlp(2, 1))()
+        hvdrl.distribute(lambda: mlp(2, 1)(samples(0, 2)).sum().backward())()
 
 
 def test_the_search_for_models_does_not_grow_with_stored_episodes():
