@@ -30,7 +30,8 @@ MODELS = {"transformer": transformer, "pixels": pixels}
 
 def main(name: str, how: str, megabytes: str = "0") -> None:
     device = own_device(how)
-    model, batch = (part.to(device) for part in MODELS[name]())
+    model, batch = MODELS[name]()
+    model, batch = model.to(device), batch.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     if how == "ddp":
         torch.distributed.init_process_group("gloo" if batch.is_cpu else "nccl")

@@ -23,7 +23,7 @@ def warn(message: str) -> None:
         warnings.warn_explicit(without_credentials(message), HvdrlWarning, *_place())
 
 
-def _hides_all(action: str, text: re.Pattern[str] | None, category: type, *place: object) -> bool:
+def _hides_all(action: str, text: re.Pattern[str] | None, category: object, *place: object) -> bool:
     return action == "ignore" and not (text and text.pattern.strip(".*")) and category is not HvdrlWarning
 
 

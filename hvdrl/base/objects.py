@@ -1,6 +1,5 @@
 """Looks into and holds on to objects of any kind."""
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -37,7 +36,6 @@ def with_subclasses(kind: type) -> list[type]:
     return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
-@functools.lru_cache(maxsize=1024)
 def is_users(kind: type) -> bool:
     """Whether the class is the user's own, and not Python's or an installed library's."""
     name = str(kind.__module__)
@@ -45,7 +43,6 @@ def is_users(kind: type) -> bool:
     return name == "__main__" or (name not in sys.builtin_module_names and not is_installed(file))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_environment(kind: type) -> bool:
     """Whether it has a `reset` and a `step`, and is no optimizer or scheduler."""
     bases = kind.__mro__

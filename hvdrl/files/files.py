@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdrl.base import asked
 from hvdrl.base.messages import log
@@ -97,7 +97,7 @@ class Files:
             view.appends.flush() if last else None
             lines = view.appends.take() if asked.number or asked.shard else {}
             if isinstance(view, Overlay):
-                own: object = self._request(view, written, lines, fully, last)
+                own: Any = self._request(view, written, lines, fully, last)
             else:
                 view.journal.drop_images()
                 own = _newer(written, lockstep.rounds())

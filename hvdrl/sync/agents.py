@@ -18,7 +18,8 @@ _LISTED = 12
 
 def settings_of(agents: Mapping[str, Any]) -> dict[str, float]:
     """The floats that they, and the modules in them, keep from their constructors."""
-    own, found = local.ids(), {}
+    own = local.ids()
+    found: dict[str, float] = {}
     for name, agent in agents.items():
         for path, part in agent.named_modules(prefix=name) if isinstance(agent, Module) else [(name, agent)]:
             floats = {key: value for key, value in attributes(part) if isinstance(value, float)}

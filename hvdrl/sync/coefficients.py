@@ -66,7 +66,8 @@ class Coefficients:
 
 
 def _factors(loss: Tensor) -> Iterator[Tensor]:
-    queue, seen = deque([loss.grad_fn]), set()
+    queue = deque([loss.grad_fn])
+    seen: set[object] = set()
     while queue and len(seen) < _NODES:
         node: Any = queue.popleft()
         if node is None or node in seen:

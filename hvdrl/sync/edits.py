@@ -48,7 +48,7 @@ class Edits:
     def _offer(self, number: int) -> list[int]:
         """Returns the sets to average. A rank that looks in the middle of an accumulation goes on alone."""
         line = digest(call_site(short=True))
-        while rows := self._lockstep.offer("look at the gradients", (number, self._passes, line)):
+        while len(rows := self._lockstep.offer("look at the gradients", (number, self._passes, line))) > 1:
             numbers, passes, lines = map(set, zip(*rows, strict=True))
             if len(passes) == 1 or len(lines) == 1:
                 return sorted(numbers - {0})

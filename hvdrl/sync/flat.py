@@ -98,7 +98,7 @@ class FlatGradients:
                 if kind:
                     return False
             elif index in self._copied:
-                if grad is not self._copied[index]() or grad._version != self._versions.get(index):
+                if grad._version != self._versions.get(index) or grad is not self._copied[index]():
                     return False
             elif not kind or grad.is_sparse or grad.data_ptr() != self._pointers[index]:
                 return False

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-gradient_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad.__get__  # type: ignore[attr-defined]
+gradient_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 """`param.grad`, without counting as a touch."""
-set_gradient: Callable[[Tensor, Any], None] = torch._C.TensorBase.grad.__set__  # type: ignore[attr-defined]
+set_gradient: Callable[[Tensor, Any], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 
 
 class Touches:

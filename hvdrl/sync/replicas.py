@@ -190,7 +190,8 @@ class Replicas:
 
     def _describe(self) -> dict[int, Description]:
         """Of each piece, by `id`."""
-        names, trained, found = self.names(deep=True), set(map(id, self.trained().values())), {}
+        names, trained = self.names(deep=True), set(map(id, self.trained().values()))
+        found: dict[int, Description] = {}
         for key, member in self._alive():
             own = {id(piece): path for path, piece in copies.pieces(key, member, attributes=True)}
             learns = not trained.isdisjoint(own)

@@ -62,7 +62,9 @@ def learn(before: Numbers, after: Numbers, arguments: Sequence[Any]) -> dict[str
 
 def _guesses(names: list[str], before: Numbers, after: Numbers) -> Iterator[dict[str, str]]:
     for count in names:
-        added = np.unique(after[count] - before[count]) if after[count].shape == before[count].shape else []
+        added: Any = (
+            np.unique(after[count] - before[count]) if after[count].shape == before[count].shape else []
+        )
         if len(added) == 1 and 0.999 <= added[0] < 2**53 and abs(added[0] - round(added[0])) < 1e-3:
             for first, second in permutations([name for name in names if name != count], 2):
                 if after[first].shape == after[second].shape:

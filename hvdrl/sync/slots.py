@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -112,7 +112,7 @@ def registered(modules: Iterable[tuple[str, Module]], trained: set[int]) -> Iter
 
 def plain(things: Mapping[str, Any]) -> Iterator[tuple[str, Slot]]:
     """Those of the script's running code, and of its own objects among what a visit has found."""
-    found = (*_variables(), *_in_objects(things))
+    found = chain(_variables(), _in_objects(things))
     return islice(((path, slot) for path, slot in found if _is_value(slot.get(), _PLAIN_SIZE)), _MOST)
 
 
