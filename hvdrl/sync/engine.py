@@ -330,7 +330,7 @@ class Engine:
             if extra := ranks[source][0] - min(steps for steps, _ in ranks.values()):
                 self._state.note(
                     "uneven",
-                    f"{extra} steps were taken after some rank had finished; all now hold rank {source}'s model",
+                    f"{extra} step{'s were' if extra > 1 else ' was'} taken after some rank had finished; all now hold rank {source}'s model",
                 )
             if len(lockstep.active) == lockstep.size:
                 lockstep.uneven_sums = 0

@@ -24,6 +24,8 @@ from hvdrl.sync.trends import Evidence, Trend, Verdict
 
 _DENSE, _STRIDE = 128, 17  # A slot is sampled at each of so many steps, and then more rarely.
 _EPISODES, _USES = 2, 2000  # Of one environment. The resets of a worker's cannot be seen.
+_OF_THE_MODEL = (Kind.REGISTERED, Kind.COEFFICIENT)
+"""These are followed whatever they started from, and again each time that the steps have doubled."""
 _NORMS = (
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
@@ -42,6 +44,7 @@ class _Entry:
     """The step from which it has been followed."""
     mark: object = None
     has_changed: bool = False
+    was_own: bool = False
     start: Tensor | None = None
     """Of one that is merged until it turns out to be reset after all."""
     rider: Single | None = None
@@ -155,7 +158,7 @@ class Untrained:
 
     def own(self) -> set[int]:
         """The modules' tensors, by `id`, that are replaced at each use."""
-        return {id(e.slot.get()) for e in self._entries.values() if e.verdict is Verdict.OWN}
+        return {id(e.slot.get()) for e in self._entries.values() if e.verdict is Verdict.OWN or e.was_own}
 
     def changing(self) -> set[int]:
         """Those, and the ones that have changed more than once and are still being followed."""
@@ -209,6 +212,13 @@ class Untrained:
             entry.was_equal = len(starts) == 1
         if entry.is_declared:
             self._conclude(entry, Verdict.OWN)
+        elif (
+            entry.verdict is Verdict.OWN
+            and kind in _OF_THE_MODEL
+            and self._state.steps > 2 * entry.since + _DENSE
+        ):
+            entry.verdict, entry.since = Verdict.UNKNOWN, self._state.steps
+            entry.trend, entry.was_own = Trend(entry.since, slots.as_tensor(entry.slot.get())), True
         elif entry.verdict is not Verdict.UNKNOWN:
             return
         elif any(report.was_merged for report in reports):
@@ -225,7 +235,7 @@ class Untrained:
             entry.was_equal = entry.was_equal is not False
         elif isinstance(entry.slot.holder(), _NORMS):
             self._conclude(entry, Verdict.MERGED)
-        elif entry.was_equal or kind in (Kind.REGISTERED, Kind.COEFFICIENT):
+        elif entry.was_equal or kind in _OF_THE_MODEL:
             entry.trend = Trend(self._state.steps, slots.as_tensor(entry.slot.get()))
             entry.since, entry.mark = self._state.steps, _mark(entry.slot)
 
@@ -252,7 +262,7 @@ class Untrained:
             log.debug("state: %s accumulates, and is averaged at each step", entry.name)
         elif entry.slot.kind is not Kind.COEFFICIENT and (entry.trend or entry.rider):
             log.debug("state: %s stays each rank's own", entry.name)
-        entry.verdict, entry.trend = verdict, None
+        entry.verdict, entry.trend, entry.was_own = verdict, None, False
         self.coefficients.forget(entry.name)
 
     def _is_due(self, entry: _Entry) -> bool:

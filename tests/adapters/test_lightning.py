@@ -1,5 +1,6 @@
 """Lightning under both import names. The trainers ask for DDP on four devices, and get hvdrl."""
 
+import copy
 import functools
 import importlib
 import os
@@ -201,6 +202,7 @@ def test_ranks_with_their_own_data_stop_together_and_leave_one_checkpoint():
 
 
 @on_ranks(2, via=["mpi"])
+@pytest.mark.filterwarnings("ignore:No optimizer stepped")
 def test_all_gather_carries_gradients():
     strategy = trainer_of(lightning()).strategy
     own = torch.tensor([1.0 + hvdrl.rank()], requires_grad=True)
@@ -351,6 +353,6 @@ def test_sooner_refuses_what_it_cannot_see():
     with pytest.raises(hvdrl.UnsupportedError, match="a scheduler with interval='step'"):
         trainer_of(lightning()).fit(model, loader)
     model = module_of(lightning(), configure_optimizers=lambda self: torch.optim.SGD(self.net.parameters()))
-    model.target = mlp(3, 4, 1)
+    model.target = copy.deepcopy(model.net)
     with pytest.raises(hvdrl.UnsupportedError, match="the updates of the target network target"):
         trainer_of(lightning()).fit(model, loader)

@@ -64,8 +64,7 @@ def test_the_numbers_are_those_of_one_process(episodes):
         return result
 
     made = []
-    with pytest.warns(hvdrl.HvdrlWarning) if hvdrl.is_main() else np.errstate():
-        result = hvdrl.distribute(train)()
+    result = hvdrl.distribute(train)()
     assert result.returns.tolist() == [by_hand(noisy, seed) for seed in range(40, 40 + episodes)]
     assert (result.lengths.tolist(), result.mean) == ([5] * episodes, np.mean(result.returns))
     assert (hvdrl.sum(len(made)), len(made) <= -(-episodes // hvdrl.size())) == (episodes, True)

@@ -18,8 +18,9 @@ def step(optimizer, w):
     optimizer.step()
 
 
-@pytest.mark.parametrize(("steps", "result"), [((5, 8), -10), ((8, 5), -13)])
-def test_uneven_steps_end_with_rank_0s_model(steps, result, capfd):
+@pytest.mark.parametrize(("steps", "result"), [((5, 8), -19), ((8, 5), -13)])
+@pytest.mark.filterwarnings("ignore:Rank 1 trained on")
+def test_uneven_steps_end_with_the_model_that_went_furthest(steps, result, capfd):
     w = weight(0.0)
 
     @hvdrl.distribute(check_every=2)
@@ -34,6 +35,7 @@ def test_uneven_steps_end_with_rank_0s_model(steps, result, capfd):
 
 
 @pytest.mark.ranks(3, job=False)
+@pytest.mark.filterwarnings("ignore:Rank 1 trained on")
 def test_the_ranks_that_go_on_average_among_themselves():
     w, seen = weight(0.0), []
 
@@ -46,7 +48,7 @@ def test_the_ranks_that_go_on_average_among_themselves():
 
     train()
     assert seen == [-3, -7, -10][: len(seen)]
-    assert w.item() == -3
+    assert w.item() == -10
 
 
 def test_ranks_at_different_optimizers_both_raise():
@@ -60,7 +62,7 @@ def test_ranks_at_different_optimizers_both_raise():
         else:
             critic_optimizer.step()
 
-    with pytest.raises(hvdrl.SyncError, match=r"hvdrl\.any\(\)") as raised:
+    with pytest.raises(hvdrl.SyncError, match=r"(?s)same_random\(\).*hvdrl\.mean\(.*hvdrl\.any\(") as raised:
         train()
     places = re.findall(r"rank (\d) wants to step optimizer (\d).* at (.*):(\d+)", str(raised.value))
     line = train.__wrapped__.__code__.co_firstlineno + 6

@@ -110,7 +110,8 @@ def test_seeds_that_differ_by_rank_are_left_as_they_are():
         return torch.Generator().manual_seed(seed)
 
     own = 5 + hvdrl.rank()
-    wanted, early, alike = draw(torch._C.Generator().manual_seed(own)), seeded_with(own), seeded_with(4)
+    wanted, early = draw(torch._C.Generator().manual_seed(own)), seeded_with(own)
+    alike = seeded_with(4)
     optimizer = start_training()
     for turn in range(3):
         generators = [

@@ -18,7 +18,7 @@ def tree(folder):
     for path in folder.rglob("*"):
         name = re.sub(r"tfevents\..*", "tfevents", str(path.relative_to(folder)))
         by_name = path.is_dir() or "dated/" in name or "tfevents" in name
-        found.setdefault(name, []).append((path.is_symlink(), None if by_name else path.read_bytes()))
+        found[name] = path.is_symlink(), None if by_name else path.read_bytes()
     return found
 
 

@@ -194,10 +194,12 @@ def test_the_steps_of_one_process(device, wrap, monkeypatch):
 def test_a_replay_does_not_wait_for_the_device():
     w, _, update = descent(1.0, 3.0)
     graph = captured(update, warm_ups=1)
+    for _ in range(15):  # The ranks compare their models at some of these.
+        graph.replay()
     with never_waiting():
-        for _ in range(5):
+        for _ in range(15):
             graph.replay()
-    assert w.item() == -12
+    assert w.item() == -62
 
 
 @on_ranks
@@ -254,9 +256,11 @@ def test_replays_count_as_steps_and_are_checked():
         for step in range(1, 10):
             w.data.add_(hvdrl.rank() * (step == 6))
             graph.replay()
+            seen.append(hvdrl.gather(w.item()))
 
-    with pytest.raises(hvdrl.SyncError, match="found after step 8"):
-        train()
+    seen = []
+    train()
+    assert (seen[5], seen[7:]) == ([-12, -11], [[-16, -16], [-18, -18]])
 
 
 @on_ranks_without_job

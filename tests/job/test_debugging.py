@@ -43,7 +43,7 @@ def test_the_debug_log(capfd):
 def test_the_profilers_ranges():
     net = mlp(1, 1)
     optimizer = torch.optim.SGD(net.parameters())
-    for _ in range(2):
+    for _ in range(3):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             (net[0].bias * (1 + hvdrl.rank())).sum().backward()
             optimizer.step()

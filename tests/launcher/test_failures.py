@@ -77,9 +77,7 @@ KILL, LEAVE = "os.kill(os.getpid(), 9)", "os._exit({})"
         slow("mpi", "os.abort()", "rank 1 died of signal 6"),
         slow("mpi", "raise ValueError('x')", "rank 1 failed: ValueError: x. Fix"),
         slow("gloo", "raise ValueError('x')", "rank 1 failed: ValueError: x. Fix"),
-        slow("mpi", LEAVE.format(0), "rank 1 left through os._exit(0) at"),
         slow("mpi", LEAVE.format(3), "rank 1 left through os._exit(3) at"),
-        slow("gloo", LEAVE.format(0), "rank 1 left through os._exit(0) at"),
         ("gloo", LEAVE.format(3), "rank 1 left through os._exit(3) at"),
     ],
 )

@@ -68,11 +68,11 @@ def test_a_drift_found_at_exit_fails_the_job(launch, folder):
 import hvdrl
 agent = hvdrl.distribute(Agent())
 agent.update()
-agent.net.bias.data += hvdrl.rank()
+agent.optimizer.state[agent.net.bias]["exp_avg"] += hvdrl.rank()
 """
     ended = launch(*horovodrun(2)[0], write_script(folder, AGENT + source))
     assert ended.code != 0
-    assert "net.bias: differs from rank 0 on rank 1" in ended.err, ended
+    assert ".state: differs from rank 0 on rank 1" in ended.err, ended
 
 
 def test_one_process_is_plain_pytorch_and_needs_no_horovod(launch, folder):

@@ -45,7 +45,7 @@ def test_os_exit_0_ends_the_job_with_its_last_check(launch, folder, how):
     command = horovodrun(2)[0] if how == "horovodrun" else hvdrl_run(2, "gloo" if how == "gloo" else "mpi")
     ended = launch(*command, write_script(folder, LEAVES))
     assert (ended.code, ended.left, "equal trained parameters" in ended.err) == (0, [], True), ended
-    assert "train.py:13: HvdrlWarning: Rank 1 trained on" in ended.err, ended
+    assert "train.py:12: HvdrlWarning: Rank 1 trained on" in ended.err, ended
 
 
 def test_a_port_in_use_under_hydra(launch, folder):

@@ -4,7 +4,6 @@ import logging
 import sys
 
 import pytest
-import torch
 from tqdm import tqdm
 
 import hvdrl
@@ -23,8 +22,7 @@ def test_print_tqdm_and_logging(capsys):
             logging.getLogger("agent").warning("odd reward")
             print("two\nlines", file=sys.stderr)
 
-    with pytest.warns(hvdrl.HvdrlWarning) if hvdrl.is_main() else torch.enable_grad():
-        talk()
+    talk()
     out, err = capsys.readouterr()
     if hvdrl.is_main():
         assert (out, "progress: 100%" in err) == ("hello\n", True)

@@ -215,7 +215,7 @@ def main():
         optimizer.step()
     if sys.argv[1] == "fail" and rank:
         raise RuntimeError("diverged")
-    hvdrl.local(pathlib.Path("reached")).touch()
+    pathlib.Path("reached").touch()
     time.sleep(100)
 main()
 """

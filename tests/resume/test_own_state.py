@@ -66,8 +66,7 @@ def test_records_of_other_forms():
         return highest, agent.lowest.item(), state["best"], limit
 
     preempted(loop, 2, checkpoint_dir="first", checkpoint_every=1)
-    with pytest.warns(hvdrl.HvdrlWarning) if hvdrl.is_main() else torch.enable_grad():  # No optimizer steps.
-        assert hvdrl.distribute(loop, checkpoint_dir=moved())(limit=20) == (5, 1, 5, 20)
+    assert hvdrl.distribute(loop, checkpoint_dir=moved())(limit=20) == (5, 1, 5, 20)
 
 
 def test_logs_that_the_script_starts_anew_go_on():

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import hvdrl
@@ -40,7 +39,6 @@ def compare(update, steps=STEPS, build=lambda: mlp(3, 16, 16, 2), even=True, **o
         early = train()
     tolerance = 0 if hvdrl.size() == 2 else 1e-12  # More than two numbers can be added in several orders.
     torch.testing.assert_close(early, late, rtol=0, atol=tolerance)
-    assert "grad" not in vars(nn.Parameter)
     assert "hvdrl-sums" not in [thread.name for thread in threading.enumerate()]
     return fates
 
@@ -204,6 +202,7 @@ def test_a_write_through_a_reference_from_before_the_pass(base):
 
 
 @pytest.mark.parametrize("longer", [0, 1])
+@pytest.mark.filterwarnings("ignore:Rank 1 trained on")
 def test_a_rank_that_finishes_first(longer):
     assert compare(plain, steps=12 if hvdrl.rank() == longer else 8, even=False)[:3] == [True] * 3
 

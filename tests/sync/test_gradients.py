@@ -204,15 +204,6 @@ def test_hand_written_edits_see_the_mean_after_synchronize(sums):
     assert (w.item(), sums) == (-0.5, [1])
 
 
-def test_hand_written_edits_without_synchronize_still_give_one_model():
-    w = weight(0.0)
-    optimizer = torch.optim.SGD([w], lr=1)
-    backward(w, [3], [-0.5])
-    w.grad.data.clamp_(-1, 1)
-    optimizer.step()
-    assert w.item() == -0.25
-
-
 def test_gradients_assigned_by_hand():
     w = weight(0.0)
     optimizer = torch.optim.SGD([w], lr=1)

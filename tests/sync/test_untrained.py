@@ -414,3 +414,16 @@ def test_a_job_that_rank_0_leaves_early_says_that_its_files_lack_steps():
 
     said, _ = warnings_of(train)
     assert (weight.item(), "`with hvdrl.training():`, and save after" in said[-1]) == (7, True)
+
+
+@on_two
+def test_a_buffer_that_starts_to_accumulate_late_is_found_again():
+    scale = holding(level=torch.zeros(4).double())
+
+    def update(step):
+        scale.level.lerp_(samples(step, 4)[0], 1 if step < 100 else 0.01)
+
+    for step in steps(400, update):
+        if step == 99:
+            assert_distinct(scale.level.tolist())
+    assert_same_everywhere(scale)
