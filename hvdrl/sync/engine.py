@@ -328,10 +328,8 @@ class Engine:
             with lockstep.led_by(source):
                 self.reviews.take_leaders()
             if extra := ranks[source][0] - min(steps for steps, _ in ranks.values()):
-                self._state.note(
-                    "uneven",
-                    f"{extra} step{'s were' if extra > 1 else ' was'} taken after some rank had finished; all now hold rank {source}'s model",
-                )
+                done = f"{extra} step{'s were' if extra > 1 else ' was'} taken after some rank had finished"
+                self._state.note("uneven", f"{done}; all now hold rank {source}'s model")
             if len(lockstep.active) == lockstep.size:
                 lockstep.uneven_sums = 0
         return source if uneven else 0

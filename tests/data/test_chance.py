@@ -121,8 +121,8 @@ def test_seeds_that_differ_by_rank_are_left_as_they_are():
         optimizer.step()
         assert draw(generators[0]) == draw(torch._C.Generator().manual_seed(own + 100 * turn))
         assert_distinct(draw(generators[1]))
+        assert_distinct(draw(alike))
     assert draw(early) == wanted
-    assert_distinct(draw(alike))
     sampler = DistributedSampler(range(12), hvdrl.size(), hvdrl.rank())
     assert sorted(index for own in hvdrl.gather(list(sampler)) for index in own) == list(range(12))
 
