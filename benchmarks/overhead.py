@@ -28,6 +28,7 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
             "a step with a new optimizer, beside 500 stored episodes against none",
             tables.spread(found["stored"], 2),
         ],
+        ["a step with BatchNorm's statistics merged, against left apart", tables.spread(found["merged"], 3)],
         ["memory of 64 MB of gradients, against plain PyTorch", f"{found['gradients']:.2f}"],
         [f"growth of the process from step 2,000 to {LONG_RUN:,}, kB", found["growth"] // 1000],
         ["growth of Python's heap over the last 5,000 steps, kB", found["heap"] // 1000],
@@ -86,6 +87,23 @@ def stored_episodes_cost() -> list[float]:
     return [seconds(stored(500)) / seconds([]) for _ in range(9)]
 
 
+@hvdrl.distribute(tracking=False)
+def merging_cost(merges: bool) -> float:
+    """The median seconds of a step of a critic like CrossQ's."""
+    sizes = [(23, 256), (256, 256), (256, 1)]
+    parts = [(torch.nn.BatchNorm1d(a), torch.nn.Linear(a, b), torch.nn.ReLU()) for a, b in sizes]
+    critic = torch.nn.Sequential(*[layer for part in parts for layer in part][:-1])
+    for buffer in () if merges else critic.buffers():
+        hvdrl.local(buffer)
+    optimizer, marks = torch.optim.Adam(critic.parameters()), []
+    for _ in range(100):
+        optimizer.zero_grad()
+        (critic(torch.randn(256, 23)) - torch.randn(256, 1)).square().mean().backward()
+        optimizer.step()
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks)))
+
+
 def gradient_bytes() -> int:
     """Blocks this large go straight back to the system when freed, so the resident size shows them."""
     weight = torch.zeros(16_000_000, requires_grad=True)
@@ -124,5 +142,6 @@ if __name__ == "__main__":
     hooks = [hook_microseconds(8), hook_microseconds(256)]
     copies = hvdrl.distribute(gradient_bytes, tracking=False)() / gradient_bytes()
     measured = {"hooks": hooks, "stored": stored_episodes_cost(), "gradients": copies, **growth()}
+    measured["merged"] = [merging_cost(True) / merging_cost(False) for _ in range(25)]
     if hvdrl.is_main():
         report(measured)
