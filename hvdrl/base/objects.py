@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -48,3 +48,29 @@ def is_environment(kind: type) -> bool:
     bases = kind.__mro__
     steps_weights = any(str(base.__module__).startswith("torch.optim.") for base in bases)
     return not steps_weights and all(any(name in vars(base) for base in bases) for name in ENVIRONMENT_USES)
+
+
+class WeakById:
+    """A map that keeps no key alive. torch's own would call a key's `__getattr__`, which may be a proxy's."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return id(key) in self._entries
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([key for ref, _ in list(self._entries.values()) if (key := ref()) is not None])
+
+    def __getitem__(self, key: object) -> Any:
+        return self._entries[id(key)][1]
+
+    def __setitem__(self, key: object, value: Any) -> None:
+        entries, ident = self._entries, id(key)
+        entries[ident] = weakref.ref(key, lambda ref: entries.pop(ident, None)), value
+
+    def get(self, key: object, default: Any = None) -> Any:
+        return self._entries.get(id(key), (None, default))[1]
+
+    def pop(self, key: object) -> Any:
+        return self._entries.pop(id(key), (None, None))[1]

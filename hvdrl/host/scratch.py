@@ -14,6 +14,7 @@ from hvdrl.base import environment
 from hvdrl.host.exits import SUPERVISOR
 
 _FOLDER = "_HVDRL_SCRATCH"
+_FOR_MPIRUN = ("OMPI_MCA_orte_local_tmpdir_base", "PRTE_MCA_prte_local_tmpdir_base")
 _IN_MEMORY = "/dev/shm"
 
 
@@ -22,11 +23,18 @@ def provided() -> Iterator[None]:
     """Around the launcher. The ranks on other hosts keep Open MPI's defaults."""
     parent = _IN_MEMORY if os.access(_IN_MEMORY, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="hvdrl-mpi-", dir=parent, ignore_cleanup_errors=True) as folder:
-        own = dict.fromkeys(["OMPI_MCA_orte_local_tmpdir_base", "PRTE_MCA_prte_local_tmpdir_base"], folder)
+        own = dict.fromkeys(_FOR_MPIRUN, folder)
         # Open MPI refuses this setting beside a general one.
         chosen = {"OMPI_MCA_orte_tmpdir_base", "PRTE_MCA_prte_tmpdir_base"} & os.environ.keys()
         with environment.variables({_FOLDER: folder}), environment.defaults({} if chosen else own):
             yield
+
+
+def enter_rank() -> None:
+    """mpirun hands its ranks that folder as the general setting, so they must not see the local one too."""
+    for name in _FOR_MPIRUN:
+        if os.environ.get(name) == os.environ.get(_FOLDER):
+            os.environ.pop(name, None)
 
 
 def rank_variables() -> dict[str, str]:

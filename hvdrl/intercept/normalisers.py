@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.base.frames import in_script
-from hvdrl.base.objects import ENVIRONMENT_USES, is_environment, is_users
+from hvdrl.base.objects import ENVIRONMENT_USES, WeakById, is_environment, is_users
 from hvdrl.base.patches import Patches
 from hvdrl.host import cuda
 from hvdrl.host.workers import Workers
@@ -36,7 +35,7 @@ class Follower:
         self._patches = patches
         self._statistics = statistics
         self._followed: set[type] = set()
-        self._candidates = WeakIdKeyDictionary()  # With their first and their latest numbers, once called.
+        self._candidates = WeakById()  # With their first and their latest numbers, once called.
         self._tries: Counter[object] = Counter()
 
     def follow(self, things: Iterable[Any]) -> None:
@@ -48,7 +47,7 @@ class Follower:
                     if not isinstance(thing, Module):  # That says by itself when it is loaded.
                         self._watch(type(thing), known=True)
                 elif roles.is_candidate(thing):
-                    self._candidates.setdefault(thing, None)
+                    self._candidates[thing] = self._candidates.get(thing)
                     self._watch(type(thing), known=False)
 
     def _watch(self, found: type, known: bool) -> None:
@@ -104,7 +103,7 @@ class Follower:
         return result
 
     def _adopt(self, normaliser: object) -> None:
-        seen = self._candidates.pop(normaliser, None)
+        seen = self._candidates.pop(normaliser)
         found = normalisers.fields(normaliser)
         if seen and self._statistics and found.keys() <= seen[0].keys():
             self._statistics.note_learned(normaliser, normalisers.moments(found, seen[0]))
@@ -113,7 +112,7 @@ class Follower:
 def install(patches: Patches, statistics: Statistics, workers: Workers) -> Callable[[Iterable[Any]], None]:
     """Returns a function that follows the normalisers among some things, and in their workers."""
     follower = Follower(patches, statistics)
-    reached = WeakIdKeyDictionary()
+    reached = WeakById()
 
     def load(original: Callable[..., None], module: Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)

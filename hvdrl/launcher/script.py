@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from hvdrl.base.credentials import without_credentials
 from hvdrl.errors import Failure, Preempted, RankFailedError
-from hvdrl.host import endings
+from hvdrl.host import endings, scratch
 from hvdrl.host.endings import Note
 from hvdrl.host.placement import placement
 from hvdrl.intercept import trial
@@ -92,6 +92,7 @@ def run_here(script: Script, run: Callable[[Script, int], None] = run) -> None:
 def main(run: Callable[[Script, int], None] = run) -> None:
     """A rank's entry point under `hvdrl run -np N`."""
     endings.send_to_launcher()
+    scratch.enter_rank()
     try:
         _run_as_rank(Script.decode(sys.argv[1]), run)
     except KeyboardInterrupt as error:  # This rank may still be importing torch.

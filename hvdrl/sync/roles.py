@@ -11,25 +11,32 @@ import torch
 from hvdrl.base.objects import attributes, is_users
 from hvdrl.sync import normalisers, slots
 from hvdrl.sync.normalisers import Moments
+from hvdrl.sync.walk import MODULE_INTERNALS
 
 Numbers = Mapping[str, np.ndarray]
 
 _MOST_FIELDS, _MOST_NUMBERS = 16, 1 << 18
-_SETTINGS = (str, tuple, type(None), type, np.dtype, torch.dtype, torch.device)
+_SETTINGS = (str, bool, tuple, type(None), type, np.dtype, torch.dtype, torch.device)
 
 
-def is_candidate(thing: object) -> bool:
+def is_candidate(thing: Any) -> bool:
     """Whether it holds a few numbers, two of which could be a mean and a variance."""
     kind, held = type(thing), normalisers.numbers(thing)
     if not 3 <= len(held) <= _MOST_FIELDS or sum(map(slots.size, held.values())) > _MOST_NUMBERS:
         return False
-    if isinstance(thing, torch.nn.Module):
-        if kind.__module__.startswith("torch.") or any(p.requires_grad for p in thing.parameters()):
-            return False
-    elif not is_users(kind) and not all(
-        name in held or isinstance(value, _SETTINGS) for name, value in attributes(thing)
+    is_module = issubclass(kind, torch.nn.Module)
+    if is_module and (
+        kind.__module__.startswith("torch.") or any(p.requires_grad for p in thing.parameters())
     ):
         return False
+    if not is_users(kind):  # Of a library's classes, only one that holds nothing else.
+        rest = [
+            value for name, value in attributes(thing) if name not in held and name not in MODULE_INTERNALS
+        ]
+        if not all(issubclass(type(value), _SETTINGS) for value in rest) or (
+            is_module and [*thing.children()]
+        ):
+            return False
     shapes = Counter(np.shape(value) for value in held.values() if type(value) is not int or value in (0, 1))
     return max(shapes.values(), default=0) >= 2
 

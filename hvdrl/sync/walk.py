@@ -125,7 +125,7 @@ def _children(thing: Any) -> Iterator[tuple[str, Any]]:
             if prefix and is_normaliser(module):
                 yield dot, module
             for name, value in list(vars(module).items()):
-                if name not in _MODULE_INTERNALS and not isinstance(value, torch.Tensor):
+                if name not in MODULE_INTERNALS and not isinstance(value, torch.Tensor):
                     yield f"{dot}.{name}", value
     elif issubclass(kind, dict):
         if dict.__len__(thing) <= _WIDTH and not _is_data(list(dict.values(thing)), dict.keys(thing)):
@@ -168,4 +168,4 @@ def _is_data(items: Sequence[Any], keys: Iterable[Any] = ()) -> bool:
     return False
 
 
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))

@@ -146,7 +146,7 @@ def test_the_summary_the_run_and_the_verdict(launch, folder):
         *lines
     }, ended
     assert lines[-4].startswith("done 2,000 updates in") and lines[-3].startswith(
-        "one model the 2 ranks agreed"
+        "one model the 2 ranks had equal"
     )
     assert "% communicating" in lines[-2] and "gradients of policy leaves room for about" in lines[-1]
     (run,) = tracking.runs(folder)

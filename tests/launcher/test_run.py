@@ -120,7 +120,6 @@ def test_flags_as_users_type_them(launch, folder):
         assert cause in launch(*hvdrl_run(1), bad, "train.py").err
 
 
-@pytest.mark.thorough
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can make namespaces")
 def test_two_launches_whose_mpiruns_have_one_process_id(folder):
     """As in two containers with one host name and one temporary folder."""

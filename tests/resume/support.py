@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hvdrl
+from hvdrl.host.placement import placement
 from tests.support.models import bits
 
 
@@ -38,13 +39,13 @@ def train(steps=12, during=lambda step: None, width=4):
         seen.append(batch.sum().item())
         taken.append(step)
         during(step)
-    hvdrl.assert_in_sync()  # Until a check, each rank has its own BatchNorm statistics.
+    hvdrl.assert_in_sync()
     tensors = [*model.state_dict().values(), target.weight, log_alpha]
     return taken, {"tensors": list(map(bits, tensors)), "seen": seen}
 
 
 def signal_last_rank(number=signal.SIGUSR1):
-    if hvdrl.rank() == hvdrl.size() - 1:
+    if placement().rank == hvdrl.size() - 1:
         os.kill(os.getpid(), number)
 
 

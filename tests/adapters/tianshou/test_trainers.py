@@ -10,6 +10,7 @@ from tianshou.algorithm.algorithm_base import OfflineAlgorithm, OnPolicyAlgorith
 from tianshou.algorithm.optim import LRSchedulerFactoryLinear
 from tianshou.data import Collector, VectorReplayBuffer
 from tianshou.env import DummyVectorEnv, SubprocVectorEnv, VectorEnvNormObs
+from tianshou.utils.net.discrete import NoisyLinear
 from tianshou.utils.torch_utils import policy_within_training_step
 
 import hvdrl
@@ -65,7 +66,13 @@ def test_ranks_see_different_data_and_hold_one_model(name):
     with every_step_compared():
         algorithm, seen = train(name)
     assert_distinct(seen)
-    assert_same_everywhere(list(algorithm.parameters()))
+    noise = {
+        id(p)
+        for part in algorithm.modules()
+        if isinstance(part, NoisyLinear)
+        for p in (part.eps_p, part.eps_q)
+    }
+    assert_same_everywhere([param for param in algorithm.parameters() if id(param) not in noise])
 
 
 @on_ranks

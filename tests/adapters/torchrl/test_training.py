@@ -48,7 +48,7 @@ def pendulum(*transforms, length=10):
 def test_ranks_see_different_data_and_hold_one_model(name):
     loss, make_batch = build(name)
     optimizer = torch.optim.Adam(loss.parameters(), lr=0.01)
-    with every_step_compared():
+    with every_step_compared(), hvdrl.training():
         for _ in range(3):
             batch = make_batch()
             assert_distinct([x.tolist() for x in batch.values(True, True) if x.is_floating_point()])
