@@ -104,8 +104,17 @@ def release() -> Version:
 
 
 def requeue(job: str) -> bool:
-    """Returns whether it has asked. A job that has been cancelled stays so, and Slurm requeues one that it preempts."""
+    """Returns whether the job goes back to the queue. One that has been cancelled stays so."""
     if ask("squeue", "--noheader", f"--jobs={job}", "--format=%T").strip() != "RUNNING":
         return False
-    ask("scontrol", "requeue", job)
+    if not _is_requeued_anyway(job):
+        ask("scontrol", "requeue", job)
     return True
+
+
+def _is_requeued_anyway(job: str) -> bool:
+    """24.11 requeues a job that ends in its grace time. If it is also asked to, it runs the job once too often."""
+    fields = ask("squeue", "--noheader", f"--jobs={job}", "--Format=PreemptTime,Partition:100").split()
+    if release() < Version("24.11") or not fields[0][0].isdigit():
+        return False
+    return "REQUEUE" in ask("sinfo", "--noheader", f"--partition={fields[1]}", "--format=%M")
