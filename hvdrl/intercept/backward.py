@@ -20,4 +20,9 @@ def install(patches: Patches, edits: Edits, note_loss: Callable[[Any], None]) ->
         original(tensors, *args, **kwargs)
         return edits.after_backward()
 
-    patches.wrap(torch.autograd, "backward", torch.compiler.disable(backward))
+    def choose(*args: Any, **kwargs: Any) -> None:
+        """Turning the compiler off takes longer than all the rest, so that is done only where it is on."""
+        (uncompiled if torch.compiler.is_compiling() else backward)(*args, **kwargs)
+
+    uncompiled = torch.compiler.disable(backward)
+    patches.wrap(torch.autograd, "backward", choose)

@@ -1,4 +1,4 @@
-"""The `.grad` of a `Parameter`, and that of a plain tensor from its backward pass until its step."""
+"""The `.grad` of a `Parameter`, and that of every tensor once an optimizer trains a plain one."""
 
 import sys
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def install(patches: Patches, touches: Touches, reach: Callable[[torch.Tensor], 
     note, reach = torch.compiler.disable(touches.note), torch.compiler.disable(reach)
 
     def get(param: torch.Tensor) -> Any:
-        if unseen and package_of(sys._getframe(1)) not in _PLUMBING:
+        if id(param) in unseen and package_of(sys._getframe(1)) not in _PLUMBING:
             reach(param)
         if watchers:
             note(param)
@@ -31,11 +31,14 @@ def install(patches: Patches, touches: Touches, reach: Callable[[torch.Tensor], 
             note(param)
         write(param, value)
 
-    def watch_plain(wanted: bool) -> None:
-        if wanted != (vars(torch.Tensor).get("grad") is watched):
-            setattr(torch.Tensor, "grad", watched) if wanted else delattr(torch.Tensor, "grad")
+    def watch_plain() -> None:
+        touches.watch_plain = lambda: None
+        unwrapped = torch.overrides.get_default_nowrap_functions()  # Subclasses know `.grad` by its getter.
+        unwrapped.add(watched.__get__)
+        patches.on_undo(lambda: unwrapped.discard(watched.__get__))
+        patches.replace(torch.Tensor, "grad", watched)
 
     watched = property(get, put, put, plain.__doc__)
     patches.replace(torch.nn.Parameter, "grad", watched)
     touches.watch_plain = watch_plain
-    patches.on_undo(lambda: touches.set_unseen(()))
+    patches.on_undo(unseen.clear)

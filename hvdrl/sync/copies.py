@@ -15,6 +15,7 @@ from hvdrl.comm.group import Group
 from hvdrl.errors import SyncError
 from hvdrl.host import cuda
 from hvdrl.sync import normalisers, settings
+from hvdrl.sync.holders import data_of
 
 _BATCH_BYTES = 64 << 20
 _LISTED = 40
@@ -174,7 +175,7 @@ def _overwrite(thing: Any, value: Any) -> None:
     if isinstance(thing, Tensor):
         # Through `.data`, so that a graph which holds the tensor can still be back-propagated.
         with torch.inference_mode(thing.is_inference()):
-            thing.data.copy_(value)
+            data_of(thing).copy_(value)
     elif isinstance(thing, Optimizer):
         for param, state in zip(parameters(thing), value, strict=True):
             before = thing.state.pop(param, {})

@@ -21,23 +21,23 @@ class Edits:
 
     def before_backward(self) -> None:
         """Hooks that run inside it must not wait for another rank."""
-        self._reducer.touches.set_unseen(())
+        self._reducer.touches.unseen.clear()
 
     def after_backward(self) -> None:
         self._passes = 1 + self._passes * (self._step == self._state.steps)
         self._thread, self._step = threading.get_ident(), self._state.steps
-        # Watching plain tensors slows all tensors, so that is left to the passes that have reached them.
-        self._reducer.touches.set_unseen(s for s in self._reducer.sets if s.watchable or s.has_news())
+        for found in self._reducer.sets:
+            self._reducer.touches.unseen |= found.ids
 
     def reach(self, param: Tensor) -> None:
         """The script is about to read the gradient of a tensor."""
         reducer, touches = self._reducer, self._reducer.touches
         if self._thread != threading.get_ident() or not self._state.distributed:
             return
-        own = next((found for found in reversed(touches.unseen) if id(param) in found.ids), None)
+        own = next((found for found in reversed(reducer.sets) if id(param) in found.ids), None)
         if own is None:
             return
-        touches.note_seen(own)
+        touches.unseen -= own.ids
         known = {found.number: found for found in reducer.sets}
         for number in self._offer(own.number if own.has_news() else 0):
             reducer.average(known[number], f"edit gradient set {number}")

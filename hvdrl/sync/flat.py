@@ -4,6 +4,7 @@ A script or a CUDA graph may hold a gradient and write the next one into it, so 
 One that nothing else holds can be adopted: replaced by a view of the buffer, which saves its memory and the copy back.
 """
 
+import operator
 import weakref
 import zlib
 from collections import defaultdict
@@ -22,6 +23,7 @@ from hvdrl.sync.holders import Touches, gradient_of
 
 ABSENT, DENSE, SPARSE = range(3)
 Params = Sequence[Tensor | None]
+_traits = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad")
 
 
 class FlatGradients:
@@ -52,6 +54,7 @@ class FlatGradients:
         self._copied: dict[int, weakref.ref[Tensor]] = {}  # By position, as are the next two.
         self._adopted: dict[int, weakref.ref[Tensor]] = {}
         self._versions: dict[int, int] = {}
+        self._view_traits: list[object] = []
         self._exposed: list[int] | None = None
 
     def params(self) -> list[Tensor | None]:
@@ -129,7 +132,7 @@ class FlatGradients:
     def gather(self, params: Params) -> bytes:
         """Put the gradients into the buffers, with zeros for missing ones. Returns each one's kind."""
         before, self._copied = self._copied, {}
-        if self._are_in_place(params):
+        if self._gather_new(params, before) or self._are_in_place(params):
             return bytes([DENSE]) * len(params)
         lent = self.is_lent(params)
         if lent or not self.fit(params, range(len(params))):
@@ -197,6 +200,7 @@ class FlatGradients:
         for found in self.buffers:
             for index, view in zip(found.positions, found.views, strict=True):
                 self.views[index], self._pointers[index] = view, view.data_ptr()
+        self._view_traits = [None if view is None else _traits(view) for view in self.views]
         shapes = [(key[:2], [(i, p.shape) for i, p in group.items()]) for key, group in groups.items()]
         self.layout = f"{zlib.crc32(repr(shapes).encode()):08x}"
 
@@ -246,6 +250,23 @@ class FlatGradients:
 
     def _copies(self) -> dict[int, Tensor]:
         return {index: grad for index, ref in self._copied.items() if (grad := ref()) is not None}
+
+    def _gather_new(self, params: Sequence[Any], before: dict[int, weakref.ref[Tensor]]) -> bool:
+        """The usual case for a small model after `zero_grad()`, done without a Python loop."""
+        if self.large or self._adopted or any(param is None for param in params):
+            return False
+        grads = list(map(gradient_of, params))
+        try:
+            if list(map(_traits, grads)) != self._view_traits or any(map(Tensor.is_inference, grads)):
+                return False
+        except AttributeError:  # One is missing.
+            return False
+        refs = list(map(weakref.ref, grads))
+        if any(map(operator.is_, refs, before.values())) or not all(map(Tensor.is_contiguous, grads)):
+            return False
+        torch._foreach_copy_(self.views, grads)  # type: ignore[arg-type]
+        self._copied = dict(enumerate(refs))
+        return True
 
     def _are_in_place(self, params: Sequence[Any]) -> bool:
         """The usual case after `zero_grad(set_to_none=False)`, tested without a Python loop."""

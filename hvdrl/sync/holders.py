@@ -4,7 +4,7 @@ That takes a reference to the gradient. So it is enough to know whether the scri
 """
 
 import sys
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 gradient_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 """`param.grad`, without counting as a touch."""
+data_of: Callable[[Tensor], Tensor] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+"""`tensor.data`, without counting as the script's write."""
 set_gradient: Callable[[Tensor, Any], None] = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 
 
@@ -21,19 +23,10 @@ class Touches:
     def __init__(self) -> None:
         self.watchers: dict[Callable[[], None], Set[int]] = {}
         """Each is called once, just before a touch of a parameter whose `id` it lists."""
-        self.unseen: dict[Any, Set[int]] = {}
-        """The sets of gradients that nothing has used since the latest backward pass, with their parameters' ids."""
-        self.watch_plain: Callable[[bool], None] = lambda wanted: None
-        """Says whether tensors that are no `Parameter` have to report their touches too."""
-
-    def set_unseen(self, sets: Iterable[Any]) -> None:
-        self.unseen.clear()
-        self.unseen.update((found, found.ids) for found in sets)
-        self.watch_plain(not all(found.watchable for found in self.unseen))
-
-    def note_seen(self, seen: Any) -> None:
-        if self.unseen.pop(seen, None) is not None and not seen.watchable:
-            self.set_unseen(list(self.unseen))
+        self.unseen: set[int] = set()
+        """The parameters, by `id`, whose gradients nothing has used since the latest backward pass."""
+        self.watch_plain: Callable[[], None] = lambda: None
+        """From then on, tensors that are no `Parameter` report their touches too."""
 
     def watch(self, callback: Callable[[], None], ids: Set[int]) -> None:
         self.watchers[callback] = ids
@@ -48,7 +41,7 @@ class Touches:
 
 
 def is_watchable(param: Tensor) -> bool:
-    """Only a `Parameter` always reports its touches. torch's subclasses know a plain tensor's `.grad` by identity."""
+    """Whether it reports its touches from the start of the job."""
     return issubclass(type(param), torch.nn.Parameter)
 
 

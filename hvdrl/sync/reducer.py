@@ -100,6 +100,8 @@ class Reducer:
         self.count += 1
         self.sets.append(FlatGradients(params, self.count, compress, self.touches))
         self.sets[-1].adopts = not self._has_graphs
+        if not self.sets[-1].watchable:
+            self.touches.watch_plain()
         return self.sets[-1]
 
     def forget(self, gradients: FlatGradients) -> None:
@@ -170,8 +172,8 @@ class Reducer:
     ) -> Notes:
         """Replace each gradient by its mean."""
         lockstep, params = self._lockstep, gradients.params()
-        edited = gradients.fresh and gradients not in self.touches.unseen
-        self.touches.note_seen(gradients)
+        edited = gradients.fresh and self.touches.unseen.isdisjoint(gradients.ids)
+        self.touches.unseen -= gradients.ids
         look = self._finish_early(gradients, params, what, scaled)
         summed_early = look is not None
         stale = summed_early or scaled or not gradients.is_averaged(params)

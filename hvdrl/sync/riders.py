@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdrl.sync import slots
+from hvdrl.sync.holders import data_of
 from hvdrl.sync.slots import Slot
 
 
@@ -45,9 +46,7 @@ class Tensors:
             wire[start : start + value.numel()].view(value.shape)
             for start, value in zip(self._starts, values, strict=False)
         ]
-        self._values = [
-            value.data for value in values
-        ]  # Unseen by autograd, whose graphs may still hold them.
+        self._values = list(map(data_of, values))  # Unseen by autograd, whose graphs may still hold them.
         if self._follow and not leads:
             wire.zero_()
         else:

@@ -37,10 +37,9 @@ class Writes:
 
     def note_alias(self, param: Tensor, alias: Tensor) -> None:
         """The script has taken its `.data`, which has a version counter of its own."""
-        if self._patience:
-            self._aliases.append((id(param), alias))
-            if len(self._aliases) > _ALIASES:
-                self._read_aliases(keep=_ALIASES // 2)
+        self._aliases.append((id(param), alias))
+        if len(self._aliases) > _ALIASES:
+            self._read_aliases(keep=_ALIASES // 2)
 
     def stepped(self, params: Sequence[Any]) -> None:
         if self._patience:
@@ -79,7 +78,9 @@ class Writes:
 
     def _read_aliases(self, keep: int = 0) -> None:
         if self._aliases:
-            self.stamps.update((key, -1) for key, alias in self._aliases if _version(alias))
+            self.stamps.update(
+                [(key, -1) for key, alias in self._aliases if alias.is_inference() or alias._version]
+            )
             del self._aliases[: len(self._aliases) - keep]
 
     def sizes(self, written: Sequence[Tensor]) -> Iterator[int]:
