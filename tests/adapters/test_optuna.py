@@ -55,6 +55,7 @@ def rows():
         return [state for (state,) in database.execute("select state from trials")]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("storage", [None, STORAGE, "object"])
 def test_a_study(storage):
     given = optuna.storages.RDBStorage(STORAGE) if storage == "object" else storage
@@ -126,6 +127,7 @@ def test_all_ranks_stop_together():
     assert len(study.trials) == 1
 
 
+@pytest.mark.thorough
 def test_ask_and_tell():
     study = optuna.create_study(storage=STORAGE)
     for _ in range(2):
@@ -149,6 +151,7 @@ def test_threads_are_refused():
         optuna.create_study().optimize(objective, n_trials=2, n_jobs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(via=["mpi"], job=False)
 def test_a_study_that_is_older_than_the_job():
     study = optuna.create_study(storage=of_rank(STORAGE, None))

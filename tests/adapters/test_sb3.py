@@ -109,6 +109,7 @@ def test_a_callback_that_stops_one_rank_and_a_second_learn(name, stopped_at):
     assert model.num_timesteps == stopped_at + 16
 
 
+@pytest.mark.thorough
 @on_ranks
 @pytest.mark.parametrize("vec_env_cls", [DummyVecEnv, SubprocVecEnv])
 def test_vec_normalize_monitors_evaluation_and_checkpoints(vec_env_cls):

@@ -69,6 +69,7 @@ class Joiner(Dataset):
         return hvdrl.sum(1)
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks
 def test_a_worker_cannot_join_the_job():
     with pytest.raises(hvdrl.UnsupportedError, match="child process is not part of the job"):
@@ -87,6 +88,7 @@ class Caching(Dataset):
         return self.cache.setdefault(index, index)
 
 
+@pytest.mark.thorough
 @pytest.mark.ranks(via=["mpi"])
 def test_a_dataset_that_caches_stays_shared():
     dataset, w = Caching(), weight(1.0)

@@ -16,6 +16,7 @@ def tree(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.thorough
 def test_trials_keep_their_files_apart_and_a_failure_stops_no_other(launch, folder):
     script = """
         import argparse, os, pathlib, shutil, subprocess, sys, helper, torch, hvdrl
@@ -75,6 +76,7 @@ def test_trials_keep_their_files_apart_and_a_failure_stops_no_other(launch, fold
     assert tracking.artifact(parent, "report/return.png").read_bytes()[:4] == b"\x89PNG"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_script_with_no_seed_flag_gets_distinct_seeds_that_repeat(launch, folder, ranks):
     script = """
@@ -104,6 +106,7 @@ def test_a_script_with_no_seed_flag_gets_distinct_seeds_that_repeat(launch, fold
     assert len({number for drawn in two[0] for number in drawn[3:]}) == 3 * ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ranks", [pytest.param(1, marks=pytest.mark.thorough), pytest.param(2, marks=pytest.mark.slow)]
 )

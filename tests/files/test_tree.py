@@ -22,6 +22,7 @@ def tree(folder):
     return found
 
 
+@pytest.mark.thorough
 def test_a_script_that_writes_in_every_way(launch, folder):
     alone = launch(sys.executable, EVERY_WAY)
     assert alone.code == 0, alone
@@ -81,6 +82,7 @@ def test_code_after_the_job_can_use_a_name_from_the_clock(launch, folder):
     ) == (1, 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", [slow("raise ValueError"), "os.kill(os.getpid(), 9)"])
 def test_a_job_that_fails_loses_no_ranks_files(folder, fault):
     script = f"""

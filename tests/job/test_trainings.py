@@ -312,6 +312,7 @@ TURNS = """
 """
 
 
+@pytest.mark.slow
 def test_both_launchers_give_the_same_numbers(launch, folder):
 
     script, results = write_script(folder, TURNS), []

@@ -21,6 +21,7 @@ print("total", hvdrl.sum(own))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("via", ["mpi", slow("gloo")])
 def test_one_prompt_at_a_time_while_the_others_wait(folder, via):
     command, *words = [*hvdrl_run(2, via), "--no-tracking", "--warn-after", "3", "--timeout", "4"]
@@ -51,6 +52,7 @@ def test_one_prompt_at_a_time_while_the_others_wait(folder, via):
     ), lines
 
 
+@pytest.mark.slow
 def test_without_a_terminal_a_breakpoint_is_passed_and_every_ranks_output_can_be_had(launch, folder):
     source = SCRIPT + "import logging; logging.basicConfig(level='INFO'); logging.info('own %d', own)"
     source += "\nimport time; print('in', end=''); time.sleep(0.2); hvdrl.barrier(); print(' pieces')"

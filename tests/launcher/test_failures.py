@@ -57,6 +57,7 @@ def test_an_exception(launch, folder, via):
     assert "Rank 1 failed: ValueError: x" in tracking.artifact(run, "failure.txt").read_text()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("via", ["mpi", slow("gloo")])
 def test_an_exit_while_the_other_rank_is_busy(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "sys.exit(5)", meanwhile="time.sleep(600)"))
@@ -110,6 +111,7 @@ def test_one_process_has_a_last_line_too_and_masks_its_traceback(launch, folder)
     assert_last_line(ended, "rank 0 failed: ValueError: ***")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("via", ["mpi", slow("horovod")])
 def test_ranks_at_different_optimizers(launch, folder, via):
     ended = launch(*hvdrl_run(2, via), script(folder, "other.step()"))
@@ -119,6 +121,7 @@ def test_ranks_at_different_optimizers(launch, folder, via):
     assert ("rank 1" in second, second.endswith("train.py:11")) == (True, True)
 
 
+@pytest.mark.thorough
 def test_timeout_ends_a_wait_and_shows_the_late_rank(launch, folder):
     ended = launch(*hvdrl_run(2), "--timeout", "1", script(folder, "time.sleep(600)"))
     assert_ended_in_time(ended, folder)
@@ -148,6 +151,7 @@ def test_a_signal_to_the_launcher_ends_every_process(folder, via, number):
         assert_last_line(ended, "Ctrl-C ended" if number == signal.SIGINT else "SIGTERM ended")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("via", ["mpi", slow("horovod"), slow("nccl"), slow("gloo")])
 def test_a_sum_that_never_ends_is_reported_and_timeout_ends_it(launch, folder, via):
     stuck = "hvdrl.comm.world.group()._start_sums = lambda *a: [lambda: time.sleep(600)]"

@@ -28,6 +28,7 @@ class Agent:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["hvdrl.distribute(Agent)()", slow("hvdrl.distribute(Agent())")])
 def test_one_model_that_loads_without_hvdrl(launch, folder, form):
     write_script(folder, AGENT, "agent.py")
@@ -63,6 +64,7 @@ for agent in [*saved, pickle.load(open("copied.pkl", "rb"))]:
     assert (loaded.code, loaded.out.splitlines()) == (0, [(folder / "values.txt").read_text()] * 3), loaded
 
 
+@pytest.mark.thorough
 def test_a_drift_found_at_exit_fails_the_job(launch, folder):
     source = """
 import hvdrl

@@ -22,8 +22,9 @@ def cell(folder):
         shown = []
 
         def hear(message):
+            before = "".join(shown)  # A line may come in several messages.
             shown.append(message["content"].get("text", ""))
-            if interrupt_at and interrupt_at in shown[-1]:
+            if interrupt_at and interrupt_at not in before and interrupt_at in before + shown[-1]:
                 kernel.interrupt_kernel()
 
         reply = client.execute_interactive(textwrap.dedent(source), timeout=120, output_hook=hear)["content"]

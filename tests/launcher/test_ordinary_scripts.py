@@ -48,6 +48,7 @@ def test_os_exit_0_ends_the_job_with_its_last_check(launch, folder, how):
     assert "train.py:12: HvdrlWarning: Rank 1 trained on" in ended.err, ended
 
 
+@pytest.mark.thorough
 def test_a_port_in_use_under_hydra(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, HYDRA))
     assert "hvdrl: rank 1 failed: OSError: [Errno 98] Address already in use" in ended.err.splitlines()[-1], (

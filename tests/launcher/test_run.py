@@ -80,6 +80,7 @@ def test_the_scripts_own_argument_turns_tracking_off(launch, folder):
     assert [path.name for path in folder.iterdir()] == ["train.py"]
 
 
+@pytest.mark.thorough
 def test_missing_horovod_names_the_command(launch, folder):
     source = "import sys, hvdrl\nsys.modules['horovod'] = None\nhvdrl.distribute(lambda: None)()"
     prefix, _ = horovodrun(2)

@@ -21,6 +21,7 @@ optimizer = torch.optim.SGD([w], lr=1)
 """
 
 
+@pytest.mark.thorough
 def test_a_plain_script_with_tensorboard_wandb_and_odd_names(launch, folder):
     script = """
 import time, wandb

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 import torch
 
 from hvdrl.base.fingerprint import fingerprint
@@ -24,6 +25,7 @@ raise ValueError("refused: " + os.environ["HF_" + "TOKEN"])
 """
 
 
+@pytest.mark.slow
 def test_a_failed_run(launch, folder):
     def git(*words):
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]

@@ -28,6 +28,7 @@ def train(seed):
 """
 
 
+@pytest.mark.slow
 def test_a_loop_over_seeds_that_fails_and_resumes(launch, folder):
     script = "for seed in range(3):\n    if not os.path.exists(f'result{seed}'):\n        train(seed)"
     flags = ["--checkpoint-dir", "saved", "--checkpoint-every", "1", "--keep-best", "score"]
@@ -60,7 +61,7 @@ def test_a_loop_over_seeds_that_fails_and_resumes(launch, folder):
         assert (best["weight"].item(), run.data.tags["hvdrl.best.step"]) == (10 * seed + 1, "100")
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_two_decorated_calls_with_one_checkpoint_folder_are_two_runs(launch, folder):
     script = (
         "for seed in (0, 1):\n    hvdrl.distribute(train, checkpoint_dir='saved', run_name=f's{seed}')(seed)"

@@ -78,7 +78,7 @@ def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("via", "number"), [("mpi", signal.SIGTERM), slow("gloo", signal.SIGUSR1), slow("mpi", signal.SIGINT)]
 )
@@ -188,6 +188,7 @@ def test_bare_horovodrun_forwards_sigusr1_to_mpirun(folder):
     assert (ended.code, "SIGUSR1 ended the job" in ended.err) == (128 + signal.SIGUSR1, True), ended
 
 
+@pytest.mark.thorough
 def test_sigterm_to_every_process_leaves_the_whole_grace(folder):
     slowly = "time.sleep(5 if step == 7 else 0)"
     job = Launch(
@@ -221,6 +222,7 @@ main()
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("ranks", "end"), [(1, "signal"), (2, "fail"), slow(2, "signal")])
 def test_an_unedited_loop_leaves_its_weights(folder, ranks, end):
     job = Launch(

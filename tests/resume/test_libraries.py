@@ -21,6 +21,7 @@ def as_bits(named):
     return {name: bits(tensor) for name, tensor in named.items()}
 
 
+@pytest.mark.thorough
 @on_ranks
 @pytest.mark.parametrize("name", ["SAC", "TD3", "DiscreteCQL", "DecisionTransformer"])
 def test_d3rlpy_fit_is_exact(name):
@@ -45,6 +46,7 @@ def test_d3rlpy_fit_is_exact(name):
     assert (steps, *resumed) == ([8, 9, 10, 11, 12], *hvdrl.distribute(fit)()[1:])
 
 
+@pytest.mark.thorough
 @on_ranks
 @pytest.mark.parametrize("buffers", [False, True])
 def test_d3rlpy_fit_online_goes_on(buffers):
@@ -71,6 +73,7 @@ def test_d3rlpy_fit_online_goes_on(buffers):
     assert seen[60][0] > before[0] + 10
 
 
+@pytest.mark.thorough
 @on_ranks
 @pytest.mark.parametrize(("name", "buffers"), [("PPO", False), ("SAC", False), ("SAC", True), ("DQN", True)])
 def test_stable_baselines3_goes_on(name, buffers):

@@ -53,6 +53,7 @@ for path in sys.argv[1:]:
     assert first[0] == second[0] == pytest.approx(action[0], abs=1e-6)  # With another number of threads.
 
 
+@pytest.mark.thorough
 def test_one_process_gives_the_undecorated_numbers(launch, folder):
     script = write_script(folder, SCRIPT + "main()\nhvdrl.distribute(main)()")
     plain, decorated = results(launch(sys.executable, script, tracking=True, env=ENV))
