@@ -152,7 +152,10 @@ class Options:
     keep_last: int | None = _option(
         None, _or_none(_COUNT), "How many checkpoints to keep. Unless set, three."
     )
-    checkpoint_buffers: bool = _option(False, SWITCH, "Save a library's replay buffers too.")
+    checkpoint_buffers: bool = _option(True, SWITCH, "Save a library's replay buffers too.")
+    trust_checkpoints: bool = _option(
+        False, SWITCH, "Load pickles from checkpoints that others have written."
+    )
     resume: str = _option("same_command", _choice("same_command", "any"), "Whose checkpoints to continue.")
     disable_adapters: str | None = _option(None, _or_none(_NAMES), "Leave these libraries unpatched.")
     debug: bool = _option(False, SWITCH, "Print each of hvdrl's decisions.")

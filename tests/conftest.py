@@ -1,8 +1,12 @@
 import os
+import tempfile
 
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["XDG_STATE_HOME"] = os.path.join(
+    tempfile.gettempdir(), "hvdrl-test-state"
+)  # For the checkpoints' key.
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.processes import Launch  # noqa: E402

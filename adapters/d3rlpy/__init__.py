@@ -18,10 +18,11 @@ class D3rlpyAdapter(Adapter):
 
     def install(self, patches: Patches) -> None:
         # Imported here, after the version check, because they import d3rlpy's inner modules.
-        from hvdrl.adapters.d3rlpy import fitting, learnable, online
+        from hvdrl.adapters.d3rlpy import fitting, learnable, online, replay
         from hvdrl.adapters.d3rlpy.logs import Logs
 
         logs = Logs(patches)
         learnable.install(patches)
         fitting.install(patches, logs)
         online.install(patches, logs)
+        replay.install(patches)

@@ -10,12 +10,15 @@ import d3rlpy.algos.qlearning.base
 import d3rlpy.algos.transformer.base
 import d3rlpy.base
 from d3rlpy.algos import QLearningAlgoBase, TransformerAlgoBase
-from d3rlpy.dataset import Episode
 from d3rlpy.logging import D3RLPyLogger
 from torch.optim.lr_scheduler import LRScheduler
 
-from hvdrl.adapter import Attributes, Axis, Loop, Patches, Session
+from hvdrl.adapter import Attributes, Axis, Loop, Patches, Session, Variables, user_frames
 from hvdrl.adapters.d3rlpy.learnable import Algo
+from hvdrl.adapters.d3rlpy.replay import Episodes
+
+_SETTINGS = ("update_interval", "n_updates", "update_start_step", "random_steps")
+_HELD = ("env", "eval_env", "explorer", "evaluators")
 
 
 class Resumption:
@@ -30,10 +33,11 @@ class Resumption:
         self.step = 0
         self.results: list[tuple[int, dict[str, float]]] = []
         """Of the epochs so far, for `fit` to return."""
-        self.buffer: Any = None
+        self.is_online = False
         self.patches = Patches()
         self._algo = algo
         self._name: str | None = None
+        self._logger: Any = None
 
     def patch(self) -> None:
         self.patches.wrap(D3RLPyLogger, "__init__", self._open_logger)
@@ -59,13 +63,17 @@ class Resumption:
     def _restore(self, original: Callable[..., None], alg: Algo, logger: D3RLPyLogger) -> None:
         """By the time d3rlpy saves its configuration, the networks are built."""
         original(alg, logger)
-        if alg is not self._algo:
-            return
+        if alg is self._algo:
+            self._logger = logger
+            if not self.is_online:
+                self.restore({})
+
+    def restore(self, buffers: dict[str, Any]) -> None:
         things = {
             "progress": Attributes(self, {"_name": "_name", "results": "results"}),
-            "log": logger._metrics_buffer,
+            "log": self._logger._metrics_buffer,
         }
-        buffers = {"buffer": _Episodes(self.buffer)} if self.buffer is not None else {}
+        self.loop.extras["algorithm"] = self._algo
         self.loop.restore(things | _parts(self._algo), buffers)
 
     def before_step(self) -> None:
@@ -85,11 +93,17 @@ def _resumption(algo: Algo, given: dict[str, Any], axis: Axis) -> Iterator[Resum
         loop.callbacks = [
             inspect.unwrap(given[name]) for name in ("callback", "epoch_callback") if given.get(name)
         ]
+        loop.settings = {
+            "config": algo.config.serialize_to_dict() if loop.saves else {},
+            **{name: given[name] for name in _SETTINGS if name in given},
+        }
+        loop.extras = {name: given[name] for name in _HELD if given.get(name)}
         try:
             if loop.saves:
                 resumption.patch()
             yield resumption
-            loop.finish(axis.to_whole(resumption.step))
+            if not resumption.is_online:
+                loop.finish(axis.to_whole(resumption.step))
         finally:
             resumption.patches.undo()
 
@@ -119,13 +133,22 @@ def online(algo: Algo, given: dict[str, Any], buffer: Any, axis: Axis) -> Iterat
         if len(args) == 1 or resumption.step:
             yield from original(*args)
             return
+        loop, replay, frame = resumption.loop, Episodes(buffer), next(user_frames())
+        own = Variables(frame, ("observation", "rollout_return"))
+        loop.extras |= {"fit_online": own, "episode": Attributes(given["buffer"], ["_rewards", "_ended"])}
+        resumption.restore({"buffer": replay})
+        if loop.step and loop.starts_anew(given["env"]):
+            replay.cut()
+            own.set("observation", given["env"].reset()[0])
+            own.set("rollout_return", 0.0)
         resumption.step = resumption.done
         for step in original(args[0] + resumption.step, args[1]):
             resumption.before_step()
             yield step
+        loop.finish(axis.to_whole(resumption.step))  # Now, since the last episode is about to be cut short.
 
     with _resumption(algo, given, axis) as resumption:
-        resumption.buffer = buffer
+        resumption.is_online = True
         start = given["update_start_step"]
         refilled = resumption.loop.refilled_at(resumption.done, max(start, given["random_steps"]))
         given["update_start_step"] = max(start, refilled)
@@ -170,19 +193,3 @@ class _Dataset:
     def sample_trajectory_batch(self, batch_size: int, length: int) -> Any:
         self._resumption.before_step()
         return None if self._resumption.skipping else self.own.sample_trajectory_batch(batch_size, length)
-
-
-class _Episodes:
-    """What an online buffer has gained since the loop began."""
-
-    def __init__(self, buffer: Any) -> None:
-        self._buffer = buffer
-        self._given = {id(episode): episode for episode in buffer.episodes}
-
-    def state_dict(self) -> dict[str, Any]:
-        gained = [episode for episode in self._buffer.episodes if id(episode) not in self._given]
-        return {"episodes": [episode.serialize() for episode in gained]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for episode in state["episodes"]:
-            self._buffer.append_episode(Episode.deserialize(episode))

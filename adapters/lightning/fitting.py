@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from hvdrl import Preempted
-from hvdrl.adapter import Loop, Patches, Session, Shapes, Sooner
+from hvdrl.adapter import Attributes, Loop, Patches, Session, Shapes, Sooner
 from hvdrl.adapters.lightning import pacing
 
 _FILE = "lightning.ckpt"
@@ -57,6 +57,9 @@ class Fitting:
             if saved := self._loop.files.pop(_FILE, None):
                 call.arguments["ckpt_path"] = path = Path(folder, _FILE)
                 path.write_bytes(saved)
+            for number, logger in enumerate(log for log in trainer.loggers if hasattr(log, "_version")):
+                if logger._version is None:  # Its log goes on in the folder of the first launch.
+                    logger._version = self._loop.peek(f"logger {number}", {}).get("_version")
             try:
                 original(*call.args, **call.kwargs)
             except (
@@ -96,7 +99,21 @@ class Fitting:
         session.record.log_params({"lightning": {**module, "trainer": settings}})
         numbers = {name: value for name, value in module.items() if isinstance(value, float)}
         session.model.attach({}, numbers | settings)
-        self._loop.callbacks = [trainer.lightning_module, *trainer.callbacks]
+        self._loop.callbacks, self._loop.leaves = [trainer.lightning_module, *trainer.callbacks], [trainer]
+        self._loop.leaves += [
+            *trainer.optimizers,
+            *trainer.loggers,
+            *filter(_is_lightnings, trainer.callbacks),
+        ]
+        self._loop.settings = numbers | {
+            name: settings[name] for name in _SETTINGS if not name.startswith("max_")
+        }
+        self._loop.settings["optimizers"] = [optimizer.defaults for optimizer in trainer.optimizers]
+        own = [logger for logger in trainer.loggers if hasattr(logger, "_version")]
+        self._loop.extras = {f"logger {n}": Attributes(logger, ["_version"]) for n, logger in enumerate(own)}
+        self._loop.extras["tables"] = [
+            log.experiment for log in own if isinstance(log, self._pl.loggers.CSVLogger)
+        ]
         self._loop.writers[_FILE] = partial(_dump, trainer)
         self._loop.restore({"model": Shapes(trainer.lightning_module)})
 
@@ -126,6 +143,11 @@ class Fitting:
 def agree_on_stopping(trainer: Any) -> None:
     """A collective. If a callback has asked to stop on any rank, all stop."""
     trainer.should_stop = Session.current().group.any("ask whether to stop", trainer.should_stop)
+
+
+def _is_lightnings(callback: Any) -> bool:
+    """Those are in its own file."""
+    return type(callback).__module__.startswith(("lightning", "pytorch_lightning"))
 
 
 def _step(module: Any) -> int:

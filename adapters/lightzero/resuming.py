@@ -8,6 +8,7 @@ from ding.worker import BaseLearner
 
 from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session, Shapes, user_frames
 
+_DATA = ("lzero.mcts.buffer", "easydict", "gymnasium.spaces", "gym.spaces")
 _OF_COLLECTORS = "_total_envstep_count _total_episode_count _total_duration _last_train_iter"
 _OF_BUFFERS = (
     "game_segment_buffer game_pos_priorities game_segment_game_pos_look_up num_of_collected_episodes base_idx"
@@ -45,7 +46,7 @@ class Resuming:
         self._loop = self._open.enter_context(Session.current().disk.loop())
         things = {
             "model": Shapes(policy._model),
-            "policy": Pickled(learner.policy.state_dict, learner.policy.load_state_dict),
+            "policy": Pickled(learner.policy.state_dict, learner.policy.load_state_dict, _DATA),
             "learner": Attributes(learner.last_iter, ["_val"]),
             "target": Attributes(policy._target_model, ["_update_count"]),
             "collector": Attributes(collector, _OF_COLLECTORS.split()),
@@ -55,7 +56,8 @@ class Resuming:
         if scheduler := getattr(policy, "lr_scheduler", None):
             things["scheduler"] = scheduler
         games = Attributes(buffer, _OF_BUFFERS.split())
-        self._loop.restore(things, {"buffer": Pickled(games.state_dict, games.load_state_dict)})
+        self._loop.settings = {name: value for name, value in policy._cfg.items() if isinstance(value, float)}
+        self._loop.restore(things, {"buffer": Pickled(games.state_dict, games.load_state_dict, _DATA)})
         if self._progress["finished"]:  # The loop asks these first, and leaves if the evaluator says so.
             vars(evaluator).update(should_eval=lambda *a, **k: True, eval=lambda *a, **k: (True, {}))
 

@@ -12,6 +12,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session, Shapes, warn
 
+_DATA = ("ray.rllib", "gymnasium.spaces")
 _WARM_UP = "num_steps_sampled_before_learning_starts"
 _SAMPLED = ("env_runners", "num_env_steps_sampled_lifetime")
 
@@ -53,16 +54,23 @@ class Resuming:
         self._algorithm, self._results, self._calls = algorithm, [], 0
         self._loop = self._open.enter_context(Session.current().disk.loop())
         learner, buffer = algorithm.learner_group._learner, algorithm.local_replay_buffer
-        things: dict[str, Any] = {"algorithm": Pickled(algorithm.get_state, algorithm.set_state)}
-        things |= {"results": self._results, "time": Attributes(algorithm, ["_time_total"])}
+        things: dict[str, Any] = {"algorithm": Pickled(algorithm.get_state, algorithm.set_state, _DATA)}
+        things |= {"results": _InPlace(self._results), "time": Attributes(algorithm, ["_time_total"])}
         for name, module in learner.module.items() if learner else ():
             things[name] = Shapes(module)
             # RLlib's own state lacks these.
             for table in filter(vars(learner).__contains__, ("curr_kl_coeffs_per_module", "curr_log_alpha")):
-                things[f"{name} {table}"] = vars(learner)[table][name]
+                things[f"{name} {table}"] = _InPlace(vars(learner)[table][name])
         if hasattr(learner, "last_update_ts_by_mid"):
-            things["target updates"] = learner.last_update_ts_by_mid
-        buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state)}
+            things["target updates"] = _InPlace(learner.last_update_ts_by_mid)
+        buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state, _DATA)}
+        self._loop.leaves, self._loop.replays_steps = [algorithm], True
+        numbers = {
+            name: value for name, value in vars(algorithm.config).items() if isinstance(value, (int, float))
+        }
+        self._loop.settings = {
+            name: value for name, value in numbers.items() if name[0] != "_" and "num_" not in name
+        }
         self._loop.restore(things, buffers)
         if buffers and self._loop.step:
             counts = Session.current().group.gather(
@@ -93,6 +101,24 @@ class Resuming:
         if algorithm is self._algorithm and self._calls < self._loop.step and path and os.path.exists(path):
             return os.fspath(path)
         return original(algorithm, path, **kwargs)
+
+
+class _InPlace:
+    """A list, a dictionary or a tensor, which comes back at once, and not with the script's own state."""
+
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+
+    def state_dict(self) -> Any:
+        return dict(self._thing) if isinstance(self._thing, dict) else self._thing
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self._thing, dict):
+            self._thing.update(state)
+        elif isinstance(self._thing, list):
+            self._thing[:] = state
+        else:
+            self._thing.data.copy_(state)
 
 
 def _plain(result: dict[Any, Any]) -> dict[Any, Any]:

@@ -9,10 +9,11 @@ class Sb3Adapter(Adapter):
     requires = "stable-baselines3>=2.7,<2.10"
 
     def install(self, patches: Patches) -> None:
-        from hvdrl.adapters.sb3 import envs, evaluation, learning, monitors, outputs
+        from hvdrl.adapters.sb3 import envs, evaluation, learning, monitors, outputs, replay
 
         learning.Learning(patches)
         evaluation.install(patches)
         outputs.install(patches)
         envs.install(patches)
         monitors.install(patches)
+        replay.install(patches)

@@ -27,7 +27,7 @@ class Learning:
 
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
-        self._patched: set[type] = set()
+        self._patched: set[tuple[type, str]] = set()
         self._calls: list[Call] = []
         for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
             patches.wrap(kind, "learn", self._learn)
@@ -104,18 +104,22 @@ class Learning:
             session.record.log_params({"sb3": settings.describe(model, total_timesteps)})
         if model.logger.dir and model.tensorboard_log:
             session.record.note("logs", model.logger.dir)
-        steering = Steering(call, steps, may_stop=callback is not None)
         if call.loop.saves:
-            resuming.restore(call.loop, model, list(steering.callbacks()))
-        if call.loop.step and isinstance(model, OffPolicyAlgorithm):
-            warm = call.loop.refilled_at(model.num_timesteps, max(model.learning_starts, model.batch_size))
+            self._wrap_once(type(model), "collect_rollouts", _collect)
+        return total, Steering(call, steps, callback is not None, partial(self._restore, call, total))
+
+    def _restore(self, call: Call, total: int, callbacks: list[Any]) -> None:
+        model, loop = call.model, call.loop
+        if loop.saves:
+            resuming.restore(loop, model, callbacks)
+        if loop.step and isinstance(model, OffPolicyAlgorithm):
+            warm = loop.refilled_at(model.num_timesteps, max(model.learning_starts, model.batch_size))
             refilling = range(model.num_timesteps, min(total, warm))
             self._patches.wrap(type(model), "train", partial(_wait_for_buffer, weakref.ref(model), refilling))
-        return total, steering
 
     def _wrap_once(self, kind: type, name: str, wrapper: Callable[..., Any]) -> None:
-        if kind not in self._patched:
-            self._patched.add(kind)
+        if (kind, name) not in self._patched:
+            self._patched.add((kind, name))
             self._patches.wrap(kind, name, wrapper)
 
 
@@ -123,6 +127,13 @@ def _build(original: Callable[..., None], model: Any) -> None:
     """The training starts with `learn`. Until then the script may yet draw its settings or split its tasks."""
     with Session.current().model.building():
         original(model)
+
+
+def _collect(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A rollout draws its noise before it tells the callbacks, so a checkpoint has to come here."""
+    for steering in (given for given in (*args, *kwargs.values()) if isinstance(given, Steering)):
+        steering.before_rollout()
+    return original(model, *args, **kwargs)
 
 
 def _own_gpu(original: Callable[..., torch.device], /, *args: Any, **kwargs: Any) -> torch.device:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.vec_env import SubprocVecEnv
@@ -15,6 +16,9 @@ import hvdrl
 from hvdrl.adapter import Patches, Session
 
 _WIPED = "hvdrl_monitor_files"
+# By writer. They are this launch's, so they must not be attributes, which a checkpoint holds.
+_starts: WeakKeyDictionary[Any, tuple[float | None, str]] = WeakKeyDictionary()
+_shifts: WeakKeyDictionary[Any, float] = WeakKeyDictionary()
 
 
 def install(patches: Patches) -> None:
@@ -46,7 +50,7 @@ def _open(
         wiped.append(os.path.realpath(filename))
         # So that its rows come after those that a checkpoint puts back.
         fcntl.fcntl(writer.file_handler, fcntl.F_SETFL, os.O_APPEND)
-        vars(writer).setdefault("hvdrl_start", ((header or {}).get("t_start"), os.path.realpath(filename)))
+        _starts.setdefault(writer, ((header or {}).get("t_start"), os.path.realpath(filename)))
 
 
 def _own_name(filename: str, rank: int) -> str:
@@ -62,11 +66,11 @@ def _own_name(filename: str, rank: int) -> str:
 
 def _write_row(original: Callable[..., None], writer: Any, epinfo: dict[str, float]) -> None:
     """A row's time counts from the one in the file's first line, which after a resume is the first launch's."""
-    start, path = vars(writer).pop("hvdrl_start", (None, ""))
+    start, path = _starts.pop(writer, (None, ""))
     if start is not None and os.path.isfile(path):
         with open(path) as file:
-            writer.hvdrl_shift = start - json.loads(file.readline()[1:] or "{}").get("t_start", start)
-    shift = getattr(writer, "hvdrl_shift", 0)
+            _shifts[writer] = start - json.loads(file.readline()[1:] or "{}").get("t_start", start)
+    shift = _shifts.get(writer, 0)
     original(writer, epinfo | {"t": round(epinfo["t"] + shift, 6)} if shift else epinfo)
 
 

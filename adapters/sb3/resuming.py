@@ -1,13 +1,15 @@
-"""What a checkpoint holds of a model. The environments start anew, since a simulator cannot be saved."""
+"""A model saves before any rollout, with its environments, its buffer and its callbacks."""
 
 import os
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.logger import CSVOutputFormat
+from stable_baselines3.common.logger import CSVOutputFormat, TensorBoardOutputFormat
 
-from hvdrl.adapter import Attributes, Loop
+from hvdrl.adapter import Attributes, Loop, Variables, user_frames
+from hvdrl.adapters.sb3 import settings
+from hvdrl.adapters.sb3.replay import Transitions
 
 _COUNTERS = (
     "num_timesteps _n_updates _episode_num _n_calls _current_progress_remaining exploration_rate "
@@ -20,7 +22,7 @@ _EVALUATION = (
 
 
 def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
-    """Name what the model trains with, and load it."""
+    """Name what the model trains with, and load it. `learn` is on the stack."""
     modules, tensors = model._get_torch_save_params()
     things = {type(model).__name__: Attributes(model, _COUNTERS.split())}
     things |= {name: part for name in modules + tensors if (part := attrgetter(name)(model)) is not None}
@@ -30,16 +32,36 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
         }
     buffer = getattr(model, "replay_buffer", None)
     # Optional, since a script may change its callbacks between launches.
-    loop.extras = {
+    loop.extras |= {
         f"callback {n}": Attributes(found, _EVALUATION.split()) for n, found in enumerate(callbacks)
     }
-    loop.callbacks = callbacks
-    loop.restore(things, {"replay_buffer": _Buffer(buffer)} if buffer is not None else {})
-    if loop.step:
-        model._num_timesteps_at_start = model.num_timesteps  # `time/fps` counts from there.
-        for output in model.logger.output_formats:
-            if isinstance(output, CSVOutputFormat):
-                _take_up_columns(output)
+    loop.extras |= {"model": model, "learn": Variables(next(user_frames()), ("iteration",))}
+    loop.callbacks, loop.settings = callbacks, settings.of_the_job(model)
+    loop.leaves = [
+        vars(found)[name] for found in callbacks for name in ("locals", "globals") if name in vars(found)
+    ]
+    replay = Transitions(buffer)
+    loop.restore(things, {"replay_buffer": replay} if buffer is not None else {})
+    if not loop.step:
+        return
+    if loop.starts_anew(model.env):
+        model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, bool)
+        model._last_original_obs = normaliser.get_original_obs() if normaliser else None
+        if buffer is not None:
+            replay.cut()
+    model._num_timesteps_at_start = model.num_timesteps  # `time/fps` counts from there.
+    for output in model.logger.output_formats:
+        if isinstance(output, CSVOutputFormat):
+            _take_up_columns(output)
+        elif isinstance(output, TensorBoardOutputFormat):
+            _follow_writer(model.logger, output.writer.log_dir)
+
+
+def _follow_writer(logger: Any, folder: str) -> None:
+    """It has joined the earlier launch's run, so the folder with the next number is empty."""
+    if logger.dir != folder and not os.listdir(logger.dir):
+        os.rmdir(logger.dir)
+        logger.dir = folder
 
 
 def _take_up_columns(output: CSVOutputFormat) -> None:
@@ -48,20 +70,3 @@ def _take_up_columns(output: CSVOutputFormat) -> None:
     if header := output.file.readline().rstrip("\n"):
         output.keys = header.split(output.separator)
     output.file.seek(0, os.SEEK_END)
-
-
-class _Buffer(Attributes):
-    def __init__(self, buffer: Any) -> None:
-        arrays = [name for name, value in vars(buffer).items() if isinstance(value, (np.ndarray, dict))]
-        super().__init__(buffer, ["pos", "full", *(name for name in arrays if name != "obs_shape")])
-
-    def load_state_dict(self, state: Any) -> None:
-        """The episodes that were under way end here, so that nothing is drawn across the gap."""
-        super().load_state_dict(state)
-        buffer: Any = self.owner
-        buffer.buffer_size = len(buffer.rewards)  # Under `sooner` it is a rank's share.
-        if hasattr(buffer, "truncate_last_trajectory"):
-            buffer.truncate_last_trajectory()
-        elif getattr(buffer, "n_steps", 1) > 1:
-            under_way = buffer.dones[buffer.pos - 1] == 0
-            buffer.dones[buffer.pos - 1, under_way] = buffer.timeouts[buffer.pos - 1, under_way] = 1

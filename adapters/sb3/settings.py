@@ -24,6 +24,11 @@ def shared(model: Any) -> dict[str, Any]:
     return {name: value for name, value in _arguments(model).items() if name != "seed"}
 
 
+def of_the_job(model: Any) -> dict[str, Any]:
+    """Those that a launch must share with the one that it resumes. It may train for longer."""
+    return {name: value for name, value in describe(model, 0).items() if name != "total_timesteps"}
+
+
 def _arguments(model: Any) -> dict[str, Any]:
     return {
         name: _shown(name, vars(model)[name])

@@ -1,13 +1,13 @@
 """Stands between an algorithm's loop and its callback, which hears of every point where ranks must agree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from hvdrl.adapter import Loop, Session, Sooner
+from hvdrl.adapter import Attributes, Loop, Session, Sooner
 from hvdrl.adapters.sb3.pacing import Callbacks
 from hvdrl.adapters.sb3.rollouts import Cutting
 
@@ -30,7 +30,10 @@ class Steering:
     calling: ClassVar["Steering | None"] = None
     """The one whose script's `on_step` is running."""
 
-    def __init__(self, call: Call, callback: Any, may_stop: bool) -> None:
+    def __init__(
+        self, call: Call, callback: Any, may_stop: bool, restore: Callable[[list[Any]], None]
+    ) -> None:
+        self._restore = restore
         model, self._loop, sooner, self._cutting = call
         self._factor = sooner.factor if sooner else 1
         jumps = self._factor > 1 or self._cutting
@@ -48,15 +51,21 @@ class Steering:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._callback, name)
 
-    def callbacks(self) -> Iterator[Any]:
-        return _with_children(self._callback)
+    def on_training_start(self, local: dict[str, Any], module: dict[str, Any]) -> None:
+        """A callback may set its counters there, so a checkpoint is loaded afterwards."""
+        self._callback.on_training_start(local, module)
+        self._loop.extras["steering"] = Attributes(self, {"unpooled": "_unpooled"})
+        self._restore(list(_with_children(self._callback)))
 
     def record(self) -> None:
         record_as(self._model)
 
-    def on_rollout_start(self) -> None:
+    def before_rollout(self) -> None:
         self._release_kl_limit()
         self._loop.between_steps(self._model.num_timesteps - self._first_step)
+
+    def on_rollout_start(self) -> None:
+        self._release_kl_limit()
         self._in_rollout = 0
         self._callback.on_rollout_start()
         if self._cutting:

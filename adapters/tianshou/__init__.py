@@ -9,7 +9,8 @@ class TianshouAdapter(Adapter):
     requires = "tianshou>=2.1,<2.2"
 
     def install(self, patches: Patches) -> None:
-        from hvdrl.adapters.tianshou import data, trainers
+        from hvdrl.adapters.tianshou import data, replay, trainers
 
         trainers.Trainers(patches)
         data.install(patches)
+        replay.install(patches)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from tianshou.data import BaseCollector, ReplayBuffer, VectorReplayBuffer
-from tianshou.env import BaseVectorEnv
+from tianshou.env import BaseVectorEnv, ShmemVectorEnv, SubprocVectorEnv
 
 import hvdrl
 from hvdrl.adapter import Patches, Session, fingerprint
@@ -15,6 +15,8 @@ from hvdrl.adapter import Patches, Session, fingerprint
 def install(patches: Patches) -> None:
     """Set the ranks' buffers, environments and warm-up actions apart."""
     session = Session.current()
+    for kind in (SubprocVectorEnv, ShmemVectorEnv):
+        session.data.reach_workers(kind, _call_workers)
     if hvdrl.size() > 1:
         patches.wrap(ReplayBuffer, "sample_indices", partial(_sample_apart, session))
         patches.wrap(VectorReplayBuffer, "sample_indices", partial(_sample_apart, session))
@@ -44,6 +46,10 @@ def own_episodes(buffer: Any) -> Any:
     view = object.__new__(type(buffer))
     vars(view).update(vars(buffer), sample_indices=lambda size: np.random.choice(own, size) if size else own)
     return view
+
+
+def _call_workers(envs: Any, name: Any) -> list[Any] | None:
+    return None if envs.is_closed or envs.is_async else [worker.get_env_attr(name) for worker in envs.workers]
 
 
 def _sample_apart(session: Session, original: Callable[..., Any], buffer: Any, batch_size: int | None) -> Any:

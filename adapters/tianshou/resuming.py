@@ -1,4 +1,4 @@
-"""A trainer saves before any of its steps, and goes on in the middle of that epoch. Its environments start anew."""
+"""A trainer saves before any of its steps, and goes on in the middle of that epoch."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -9,9 +9,11 @@ import torch
 from tianshou.trainer import OffPolicyTrainer, OnlineTrainer
 from torch.optim import Optimizer
 
-from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session
+from hvdrl.adapter import Attributes, Loop, Patches, Session
+from hvdrl.adapters.tianshou.replay import Transitions
 
 _COUNTERS = "_env_step _env_episode _best_score _best_reward _best_reward_std _best_epoch _stop_fn_flag"
+_OF_THE_LAUNCH = ("max_epochs", "verbose", "show_progress", "resume_from_log")
 _OF_ALGORITHMS = ["_iter", "_cnt", "critic_gradient_step"]
 
 
@@ -38,6 +40,7 @@ class _Progress:
         self._loop, self._trainer = loop, trainer
         self._counts = {"epochs": 0, "in_epoch": 0, "updates": 0}
         self._resetting = False
+        self._restored: dict[str, Any] | None = None
 
     @property
     def step(self) -> int:
@@ -53,10 +56,26 @@ class _Progress:
         )
 
     def reset(self, original: Callable[[], None]) -> None:
-        trainer, counts, self._resetting = self._trainer, self._counts, True
+        """The end of `reset` clears some counters."""
+        trainer, self._resetting, self._restored = self._trainer, True, None
         original()
         self._resetting = False
+        if self._restored is None:
+            self._restore()
+        elif self._loop.step:
+            Attributes(trainer, []).load_state_dict(self._restored)
+
+    def _restore(self) -> None:
+        """It comes before the opening test, which only the first launch plays."""
+        trainer, counts, loop, params = self._trainer, self._counts, self._loop, self._trainer.params
         counts.update(epochs=trainer._epoch, updates=trainer._current_update_step)
+        loop.extras = {"running": trainer}
+        loop.settings = {
+            "trainer": {k: v for k, v in vars(params).items() if _is_number(v) and k not in _OF_THE_LAUNCH},
+            "algorithm": {
+                k: v for k, v in vars(trainer.algorithm).items() if _is_number(v) and k != "training"
+            },
+        }
         things = {
             **_parts(trainer.algorithm),
             "trainer": Attributes(trainer, _COUNTERS.split()),
@@ -72,13 +91,22 @@ class _Progress:
         elif (normaliser := getattr(collector.env, "obs_rms", None)) is not None:
             things["obs_rms"] = normaliser
         if isinstance(trainer, OffPolicyTrainer):
-            buffer = trainer.params.training_collector.buffer
-            buffers["buffer"] = Pickled(lambda: vars(buffer), lambda state: _refill(buffer, state))
-        self._loop.restore(things, buffers)
-        trainer._epoch, trainer._current_update_step = counts["epochs"], counts["updates"]
+            buffers["buffer"] = Transitions(trainer.params.training_collector.buffer)
+        loop.restore(things, buffers)
+        trainer._epoch, trainer._current_update_step, trainer.params = (
+            counts["epochs"],
+            counts["updates"],
+            params,
+        )
+        if collector is not None and loop.step and loop.starts_anew(collector.env):
+            collector.reset_env()
+            Transitions(collector.buffer).cut()
+        self._restored = Attributes(trainer, _COUNTERS.split()).state_dict()
 
     def test_step(self, original: Callable[[], Any]) -> Any:
-        """The opening test would save the untrained model as the best."""
+        """After a resume, the opening test would save its model as the best."""
+        if self._resetting:
+            self._restore()
         return None if self._resetting and self._loop.step else original()
 
     def execute_epoch(self, original: Callable[[], Any]) -> Any:
@@ -117,6 +145,10 @@ class _Weights(torch.nn.Module):
         return torch.nn.Module.load_state_dict(vars(self)["algorithm"], state_dict, strict, assign)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float))
+
+
 def _parts(algorithm: Any) -> dict[str, Any]:
     parts: dict[str, Any] = {"algorithm": _Weights(algorithm)}
     for path, module in algorithm.named_modules(prefix="algorithm"):
@@ -138,14 +170,3 @@ def _parts(algorithm: Any) -> dict[str, Any]:
         if counters := [name for name in _OF_ALGORITHMS if name in own]:
             parts[f"{path} counters"] = Attributes(module, counters)
     return parts
-
-
-def _refill(buffer: Any, state: dict[str, Any]) -> None:
-    """The episodes that were under way end here, so that nothing is drawn across the gap."""
-    vars(buffer).update(state)
-    if len(buffer):
-        last = buffer.unfinished_index()
-        buffer.done[last] = buffer.truncated[last] = True
-        getattr(buffer, "_set_batch_for_children", int)()
-    for part in getattr(buffer, "buffers", [buffer]):
-        part._ep_return, part._ep_len, part._ep_start_idx = 0.0, 0, part._insertion_idx

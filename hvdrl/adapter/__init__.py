@@ -18,8 +18,10 @@ from hvdrl.data.streams import derive as derive_seed
 from hvdrl.host.cuda import prepare_thread
 from hvdrl.report.names import as_number
 from hvdrl.resume.loop import Loop
+from hvdrl.resume.replay import Replay, Share
 from hvdrl.resume.schedule import Schedule
 from hvdrl.resume.states import Attributes, Pickled, Shapes
+from hvdrl.resume.variables import Variables
 from hvdrl.sync.normalisers import Moments
 from hvdrl.sync.normalisers import merge as merge_moments
 
@@ -32,11 +34,14 @@ __all__ = [
     "Moments",
     "Patches",
     "Pickled",
+    "Replay",
     "Rollouts",
     "Schedule",
     "Session",
     "Shapes",
+    "Share",
     "Sooner",
+    "Variables",
     "as_number",
     "check_conformance",
     "derive_seed",

@@ -1,6 +1,7 @@
 """The parts of a `Session`, one for each question that an adapter has. Each works in one process too."""
 
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +16,10 @@ from hvdrl.adapter.episodes import shared_episodes
 from hvdrl.adapter.rollouts import Rollouts
 from hvdrl.adapter.sooner import Sooner
 from hvdrl.base import asked
+from hvdrl.base.fingerprint import fingerprint
+from hvdrl.base.messages import warn
 from hvdrl.comm import world
+from hvdrl.comm.lockstep import digest
 from hvdrl.data import pace, shards
 from hvdrl.data.seeds import Seeds
 from hvdrl.files import scope
@@ -25,9 +29,11 @@ from hvdrl.job.job import Job
 from hvdrl.report.run import Destination, SpooledRun
 from hvdrl.report.training import Model as Recorded
 from hvdrl.resume.loop import Loop
+from hvdrl.resume.replay import Replay
 from hvdrl.sync import agents
 
 T = TypeVar("T")
+_ROUND_BYTES = 32 << 20
 
 
 class _Part:
@@ -136,13 +142,12 @@ class Data(_Part):
         return self._job.seeds
 
     def reach_workers(self, kind: type, call: Callable[[Any, Any], Any]) -> None:
-        """Let hvdrl merge the normalisers, and set apart the generators, in a vector environment's processes.
+        """Let hvdrl save the environments in a vector environment's processes, and keep them to one model.
 
         `call(envs, name)` calls each environment's method of that name. It returns their results, or None if they
         cannot be asked now.
         """
-        if self._job.ranks:
-            self._job.ranks.workers.add_kind(kind, call)
+        self._job.workers.add_kind(kind, call)
 
 
 class Work(_Part):
@@ -277,7 +282,47 @@ class Disk(_Part):
         """A worker has started this rank's own text file anew, and appends to it. A resumed loop puts its rows back."""
         if self._job.group.rank:
             scope.declared.add(os.path.abspath(path))
-        self._job.checkpoints.own.wiped.note(path)
+        self._job.checkpoints.writes.of_workers.add(os.path.abspath(path))
+
+    def know_replay(self, kind: type, make: Callable[[Any], Replay]) -> None:
+        """Say how to save a buffer of this class, where a loop of the script's own fills one."""
+        self._job.checkpoints.declared.replays[kind] = make
+
+    def is_on_all_ranks(self, data: Any) -> bool:
+        """Whether all ranks have come here with the same data. A rank may call it alone."""
+        if not (self._job.world and self._job.state.distributed):
+            return False
+        group = self._job.world.lockstep
+        rows = group.offer("compare what was loaded", (1, 0, digest(str(fingerprint(data)))))
+        return len(rows) == group.size and len(set(map(tuple, rows))) == 1
+
+    def gather_for_saving(self, own: Callable[[], T]) -> list[T] | None:
+        """For a library's own save of what each rank holds a part of. It is None unless all ranks make that save.
+
+        Otherwise rank 0 gets each rank's `own()`, and the others an empty list. A rank may call it alone.
+        """
+        connection, what = self._job.world, "save what all ranks hold"
+        if not (connection and self._job.state.distributed):
+            return None
+        group = connection.lockstep
+        if (
+            len(rows := group.offer(what, (0, 0, digest(what)))) < group.size
+            or len(set(map(tuple, rows))) > 1
+        ):
+            warn(
+                "Only this rank has saved its buffer, so the file lacks the others'. Have all ranks make that call."
+            )
+            return None
+        data = pickle.dumps(own(), 5) if group.rank else b""
+        parts: list[list[bytes]] = []
+        for start in range(0, max(group.gather(what, len(data)).values()), _ROUND_BYTES):
+            found = group.gather(what, data[start : start + _ROUND_BYTES])
+            parts += [list(found.values())[1:]] * (group.rank == 0)
+        return (
+            []
+            if group.rank
+            else [own(), *(pickle.loads(b"".join(each)) for each in zip(*parts, strict=True))]
+        )
 
     def claim_checkpoint_options(self) -> None:
         """For a library that cannot resume, but whose own files follow `checkpoint_every` and `keep_last`."""

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from hvdrl.job import open_jobs
-from hvdrl.resume import own_state
+from hvdrl.resume import declared
 from hvdrl.resume.cycle import Cycle
 from hvdrl.resume.loop import Loop
 
@@ -13,13 +13,15 @@ T = TypeVar("T")
 
 
 def resumable(steps: int, /, **things: Any) -> Iterator[int]:
-    """Count like `range(steps)`, saving the named things between steps, and starting where a checkpoint left off.
+    """Count like `range(steps)`, saving all that the loop changes, and starting where a checkpoint left off.
 
-    They are restored in place before the first step. Without `checkpoint_dir` this only counts.
+    Nothing has to be named. What is, has to be there in each launch, and is saved through its `state_dict` if it has
+    one. Without `checkpoint_dir` this only counts.
     """
     remaining = range(steps)
     job = open_jobs.current()
     with job.checkpoints.loop() if job else nullcontext(Loop()) as loop:
+        loop.is_own = True
         loop.restore(things)
         if job:
             job.start_training()
@@ -32,14 +34,21 @@ def resumable(steps: int, /, **things: Any) -> Iterator[int]:
 
 
 def remember(**things: Any) -> None:
-    """Have the checkpoints of the loops that follow, a library's too, hold these things and restore them in place.
+    """Have the checkpoints of the loops that follow, a library's too, hold these things.
 
-    They are of the kinds that `resumable` takes, and each rank has its own. Without `checkpoint_dir` nothing happens.
+    It is for what the script's variables do not lead to, and for an object that only its `state_dict` can save.
     """
+    _declared().remembered.update(things)
+
+
+def forget(*things: Any) -> None:
+    """Keep these out of the checkpoints of the loops that follow. Text is the name of a variable or an attribute."""
+    _declared().forgotten.extend(things)
+
+
+def _declared() -> declared.Declared:
     job = open_jobs.current()
-    (job.checkpoints.own if job else own_state.OwnState()).remember(things)
-    if job is None:
-        own_state.before_job.update(things)
+    return job.checkpoints.declared if job else declared.outside_jobs
 
 
 def cycle(loader: Iterable[T]) -> Iterator[T]:

@@ -58,6 +58,7 @@ def running(code: CodeType) -> FrameType | None:
 
 def assign(frame: FrameType, name: str, value: object) -> None:
     """Set a variable of running code."""
-    (frame.f_locals if name in frame.f_locals else frame.f_globals)[name] = value
+    is_local = name in frame.f_locals or name in frame.f_code.co_varnames + frame.f_code.co_cellvars
+    (frame.f_locals if is_local else frame.f_globals)[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)

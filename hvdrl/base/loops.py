@@ -7,7 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -67,6 +67,26 @@ class Loop:
         goals = self.offsets | {at for at, found in instructions.items() if found.opname.startswith("RETURN")}
         exits = [target for offset in self.offsets for target in jumps[offset] if target not in self.offsets]
         return sum(not goals.isdisjoint(_reached(jumps, [at], instructions.keys())) for at in exits) > 1
+
+    def targets(self, frame: FrameType) -> list[str]:
+        """The variables that a `for` sets from its iterator, without `enumerate`'s count."""
+        starts = [found for at, found in _flow(self.code).instructions.items() if found.offset == at]
+        starts = [found for found in starts if found.opname != "EXTENDED_ARG"]
+        place = next(place for place, found in enumerate(starts) if found.offset in self.offsets)
+        if starts[place].opname != "FOR_ITER":
+            return []
+        stores = list(
+            takewhile(lambda found: found.opname.startswith(("STORE_", "UNPACK_")), starts[place + 1 :])
+        )
+        names = [found.argval for found in stores if found.opname.startswith("STORE_")]
+        names = [name for own in names for name in ([own] if isinstance(own, str) else own or ())]
+        lines = {at: line for start, end, line in self.code.co_lines() for at in range(start, end, 2)}
+        head = takewhile(
+            lambda found: lines[found.offset] == lines[starts[place].offset], reversed(starts[:place])
+        )
+        loaded = [found.argval for found in head if found.opname in ("LOAD_GLOBAL", "LOAD_NAME")][-1:]
+        counts = [(frame.f_builtins | frame.f_globals).get(name) for name in loaded] == [enumerate]
+        return names[1:] if counts and len(names) > 1 else names
 
     def counters(self) -> list[str]:
         """The variables that it sets from its iterator, or to a sum."""

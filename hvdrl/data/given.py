@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from xxhash import xxh3_64_intdigest
+
 from hvdrl.base import asked
 from hvdrl.base.frames import user_frames
 from hvdrl.comm.group import Group
@@ -20,7 +22,7 @@ class GivenSeeds:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._in_training: set[int] = set()
+        self.in_training: set[int] = set()
         self._differs: dict[int, bool] = {}  # By site.
         self._first: dict[int, str] = {}  # Likewise, the first seed since the ranks last compared.
         self._waiting: dict[
@@ -29,15 +31,16 @@ class GivenSeeds:
 
     def is_repeated(self, seed: Any, started: list[Stream], owner: object) -> bool:
         """Whether this training has had it before, from the same lines or for the same owner."""
-        keys = {hash((site(), *map(type, started), repr(seed)))}
+        kinds = [type(stream).__name__ for stream in started]
+        keys = {xxh3_64_intdigest(repr((site(), kinds, seed)).encode())}  # The same in a resumed launch.
         keys |= set() if owner is None else {hash((id(owner), repr(seed)))}
-        repeated = not keys.isdisjoint(self._in_training)
-        if len(self._in_training) < _REMEMBERED:
-            self._in_training |= keys
+        repeated = not keys.isdisjoint(self.in_training)
+        if len(self.in_training) < _REMEMBERED:
+            self.in_training |= keys
         return repeated
 
     def forget_training(self) -> None:
-        self._in_training.clear()
+        self.in_training.clear()
 
     def differs(self, seed: Any, started: list[Stream]) -> bool:
         """Whether the other ranks give another. Until that is known, it may if the script knows its rank."""

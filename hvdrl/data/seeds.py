@@ -42,14 +42,14 @@ class Seeds:
         self.sharing = 0
         """How many blocks of `shared` are open."""
         self._group = group
-        self._given = GivenSeeds(group)
+        self.given = GivenSeeds(group)
         self._searched = False
         self._state = state
         self._held: list[Stream] | None = None  # During a pause: the streams that were seeded alike.
         self._seeded_vector_envs: set[int] = set()
         self._fresh = WeakIdKeyDictionary()
-        self._fresh_count = 0
-        self._draws: Counter[int] = Counter()
+        self.fresh_count = 0
+        self.draws: Counter[int] = Counter()
         ledger.add(streams.global_streams())
         own = (ledger.lead(), _entropy(), time.time_ns()) if group.rank == 0 else None
         leaders, self._entropy, self.opened_ns = group.broadcast("share the random streams", own, True)
@@ -65,13 +65,13 @@ class Seeds:
         """Each rank goes its own way, with these streams too. The first time, the heap is searched for others."""
         ledger.add([*(() if self._searched else streams.existing()), *found])
         ledger.part(self._group.rank)
-        self._held, self._fresh_count, self._searched = None, 0, True
+        self._held, self.fresh_count, self._searched = None, 0, True
         self._fresh.clear()
-        self._given.forget_training()
+        self.given.forget_training()
 
     def compare(self) -> None:
         """A collective, which shows whether the seeds since the last one differ between ranks."""
-        ledger.take_in(self._given.compare(), self._group.rank)
+        ledger.take_in(self.given.compare(), self._group.rank)
 
     def spare_unused(self, wanted: bool) -> None:
         """A collective, in a training whose end no call will show. See `Ledger.spare`."""
@@ -87,8 +87,8 @@ class Seeds:
     def reunite(self) -> None:
         """A collective. Come together at rank 0's numbers."""
         self._held = None
-        own = (ledger.lead(), self._draws) if self._group.leads else None
-        leaders, self._draws = self._group.broadcast("share the random streams", own)
+        own = (ledger.lead(), self.draws) if self._group.leads else None
+        leaders, self.draws = self._group.broadcast("share the random streams", own)
         if not self._group.leads:
             ledger.follow(leaders)
 
@@ -111,10 +111,10 @@ class Seeds:
         result = apply(self.unseeded() if seed is None else seed)
         started = list(seeded(result))
         commons = [streams.state(stream) for stream in started]
-        is_task = seed is not None and self.apart and self._given.is_repeated(seed, started, owner)
+        is_task = seed is not None and self.apart and self.given.is_repeated(seed, started, owner)
         if is_task and any(stream in streams.global_streams(False) for stream in started):
             self.pause()  # Or the rest of the training would draw alike too.
-        differs = seed is not None and not is_task and self._given.differs(seed, started)
+        differs = seed is not None and not is_task and self.given.differs(seed, started)
         if is_task or differs:
             log.debug("seeds: the seed at %s is left as it is", call_site())
         elif self.apart and (seed is None or self._group.rank):
@@ -131,7 +131,7 @@ class Seeds:
             state = streams.state(stream)
             has_seed = not isinstance(stream, torch._C.Generator)  # torch's get theirs after they are made.
             ledger.seeded(
-                stream, state, left_alone=has_seed and self._given.differs(streams.name_of(state), [stream])
+                stream, state, left_alone=has_seed and self.given.differs(streams.name_of(state), [stream])
             )
             if self._held is not None:
                 self._held.append(stream)
@@ -140,7 +140,7 @@ class Seeds:
 
     def for_rank(self, seed: Any) -> Any:
         """What a seed should be on this rank, for a generator that is out of reach."""
-        if seed is None or not (self.apart and self._group.rank) or self._given.is_repeated(seed, [], None):
+        if seed is None or not (self.apart and self._group.rank) or self.given.is_repeated(seed, [], None):
             return seed
         return derive(seed, self._group.rank)
 
@@ -162,9 +162,18 @@ class Seeds:
         if not (self.apart and self._group.rank) or self.in_child or owner in self._fresh:
             return None
         self._fresh[owner] = True
-        self._fresh_count += 1
+        self.fresh_count += 1
         origin = streams.name_of(ledger.common(torch.default_generator))
-        return derive([origin, self._fresh_count], self._group.rank, 31)
+        return derive([origin, self.fresh_count], self._group.rank, 31)
+
+    def freshened(self) -> list[Any]:
+        """The owners that have had their `fresh` seed."""
+        return list(self._fresh)
+
+    def note_freshened(self, owners: Iterable[Any]) -> None:
+        """A checkpoint has given them the state that followed from it."""
+        for owner in owners:
+            self._fresh[owner] = True
 
     def unseeded(self) -> int:
         """A seed in place of none, which is the same on every rank."""
@@ -175,8 +184,8 @@ class Seeds:
 
         Draws are counted for each call stack, so those that one rank makes alone do not shift the others.
         """
-        self._draws[place := site()] += 1
-        return hashlib.shake_256(self._entropy + f"{place} {self._draws[place]}".encode()).digest(count)
+        self.draws[place := site()] += 1
+        return hashlib.shake_256(self._entropy + f"{place} {self.draws[place]}".encode()).digest(count)
 
     @contextmanager
     def alike(self, stream: Stream) -> Iterator[None]:
@@ -216,8 +225,8 @@ class Seeds:
             self._borrow()
 
     def _borrow(self) -> list[tuple[Stream, Any]]:
-        own = (ledger.read(), self._draws) if self._group.rank == 0 else None
-        leaders, self._draws = self._group.broadcast("share the random streams", own, everyone=True)
+        own = (ledger.read(), self.draws) if self._group.rank == 0 else None
+        leaders, self.draws = self._group.broadcast("share the random streams", own, everyone=True)
         if not self._state.training:
             ledger.unite_globals()
         return ledger.borrow(leaders) if self._group.rank else []

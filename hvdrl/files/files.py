@@ -227,6 +227,8 @@ class Files:
         layer = view.layer
         for path in answer.own:
             log.debug("files: %s is this rank's own, and is put in place", path)
+            if view.keeper:
+                view.keeper.keep(path, removed=not os.path.islink(path))
             with suppress(FileNotFoundError):
                 layer.put_in_place(path)
             view.placed.add(path)

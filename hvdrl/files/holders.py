@@ -28,10 +28,10 @@ def being_written() -> set[str]:
     return {file.path for file in psutil.Process().open_files() if file.flags & os.O_ACCMODE and file.fd > 2}
 
 
-def handles(paths: Collection[str], kind: type[Any] = io.FileIO) -> list[tuple[str, Any]]:
+def handles(paths: Collection[str], kinds: Collection[type] = (io.FileIO,)) -> list[tuple[str, Any]]:
     """Python's file objects that write to those paths. Compiled code, such as SQLite, has none."""
     found = []
-    for file in (thing for thing in gc.get_objects() if type(thing) is kind) if paths else ():
+    for file in (thing for thing in gc.get_objects() if type(thing) in kinds) if paths else ():
         with suppress(OSError, ValueError):  # It is closed, or is no file's.
             if file.writable() and (path := os.readlink(f"/proc/self/fd/{file.fileno()}")) in paths:
                 found.append((path, file))

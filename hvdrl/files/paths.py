@@ -85,6 +85,8 @@ class Paths:
         if (meant := self.meant(given, folder)) is None:
             return function(given)
         view = self.view
+        if view.listener:
+            view.listener.writing(meant, use)
         with view.lock:
             with untouched():
                 if self.links and use != "lent":
@@ -97,6 +99,8 @@ class Paths:
                     real = view.lend(meant)
                 else:
                     real = view.lent(meant) if use == "lent" else view.write(meant, use)
+                if view.keeper and real == meant and use == "replace":
+                    view.keeper.keep(meant, emptied=True)
                 path = self.given(given, meant, real)
             if real != meant:
                 return function(path)

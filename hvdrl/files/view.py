@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
-from typing import Literal
+from typing import IO, Any, Literal, Protocol
 
 from hvdrl.base import asked
 from hvdrl.base.frames import script_frames
@@ -22,6 +22,21 @@ Mode = Literal["replace", "append", "update", "create"]
 CLOSED, MIRRORED = range(2)
 
 
+class Keeper(Protocol):
+    """Is told before a real file loses its bytes."""
+
+    def keep(self, path: str, emptied: bool = False, removed: bool = False) -> None: ...
+    def keep_all(self, path: str) -> None: ...
+    def moving(self, source: str, target: str) -> None: ...
+
+
+class Listener(Protocol):
+    """Is told of the script's writes, wherever they go."""
+
+    def writing(self, path: str, use: str) -> None: ...
+    def has_opened(self, path: str, file: IO[Any], mode: str) -> None: ...
+
+
 class View:
     """Every path is absolute, and is the one that the script means. A path that is returned is the one to use."""
 
@@ -32,6 +47,8 @@ class View:
         """Whether the running code is this rank's private work, as under `main_only`."""
         self.lock = threading.RLock()
         self.appends = Appends()
+        self.keeper: Keeper | None = None
+        self.listener: Listener | None = None
         self.written: dict[str, int] = {}
         """The paths since the ranks last met, each with the round of its latest write."""
         self.flags: bytearray | mmap.mmap = bytearray(2)
@@ -44,7 +61,7 @@ class View:
         self._has_channel = False
 
     def leave_to_child(self) -> None:
-        self._rounds, self.lock, self.appends = None, threading.RLock(), Appends()
+        self._rounds, self.lock, self.appends, self.listener = None, threading.RLock(), Appends(), None
 
     def meant(self, path: str) -> str:
         """The script's path, for one that this view has given out."""

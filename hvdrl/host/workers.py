@@ -53,10 +53,19 @@ def _lend(function: Callable[[Any], Any]) -> str:
     if frame is None:  # A worker of the script's own making.
         return "__repr__"
     env = frame.f_locals["env"]
-
-    def method() -> list[Any]:
-        del vars(env)[_METHOD]
-        return [function(env)]
-
-    vars(env)[_METHOD] = method
+    vars(env)[_METHOD] = _Lent(function, env)
     return _METHOD
+
+
+class _Lent:
+    """A worker calls it, or sends it as an attribute's value. Either way the answer is a list of one result."""
+
+    def __init__(self, function: Callable[[Any], Any], env: Any) -> None:
+        self._function, self._env = function, env
+
+    def __call__(self) -> list[Any]:
+        del vars(self._env)[_METHOD]
+        return [self._function(self._env)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self(),)

@@ -39,13 +39,6 @@ def install(patches: Patches, rank: int, state: JobState, workers: Workers) -> C
             _follow(link, rank, partings, may_train)
         return pid
 
-    def call(envs: Any, name: Any) -> Any:
-        return None if envs.closed or envs._state.name != "DEFAULT" else envs.call(name)
-
-    def add_kind(module: ModuleType) -> None:
-        if hasattr(module.AsyncVectorEnv, "call"):
-            workers.add_kind(module.AsyncVectorEnv, call)
-
     def reach(envs: Any) -> None:
         if rank:
             workers.run(envs, partial(_follow_late, link, rank))
@@ -57,11 +50,23 @@ def install(patches: Patches, rank: int, state: JobState, workers: Workers) -> C
         "follow",
         lambda: OnArrival(_follow, link, rank, link.partings - state.training, state.suspended),
     )
-    for library in ("gymnasium", "gym"):
-        patches.when_imported(f"{library}.vector.async_vector_env", add_kind)
     if threading.current_thread() is threading.main_thread():
         _listen(patches, link)
     return reach
+
+
+def know_vector_environments(patches: Patches, workers: Workers) -> None:
+    """Those of Gymnasium and Gym that have worker processes."""
+
+    def call(envs: Any, name: Any) -> Any:
+        return None if envs.closed or envs._state.name != "DEFAULT" else envs.call(name)
+
+    def add_kind(module: ModuleType) -> None:
+        if hasattr(module.AsyncVectorEnv, "call"):
+            workers.add_kind(module.AsyncVectorEnv, call)
+
+    for library in ("gymnasium", "gym"):
+        patches.when_imported(f"{library}.vector.async_vector_env", add_kind)
 
 
 def _listen(patches: Patches, link: Link) -> None:

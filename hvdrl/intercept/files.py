@@ -5,7 +5,6 @@ A spawned child imports this before its script, so nothing here imports torch.
 
 import builtins
 import glob
-import io
 import os
 import pathlib
 import pkgutil
@@ -19,11 +18,10 @@ from types import ModuleType
 from typing import Any
 
 from hvdrl.base.patches import Patches, replace_everywhere
-from hvdrl.files import holders
 from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths, mode_of_flags, mode_of_text
 from hvdrl.files.scope import ASIDE, Scope, thread, untouched
-from hvdrl.files.view import Recorder, View
+from hvdrl.files.view import Keeper, Recorder, View
 from hvdrl.host.workers import OnArrival
 from hvdrl.intercept import file_writers, programs
 from hvdrl.intercept.spawning import send_to_spawned
@@ -108,35 +106,23 @@ def install(patches: Patches, view: View) -> None:
         else None
     )
     send_to_spawned(
-        patches, "files", lambda: OnArrival(_install_in_child, view.folder, view.scope, view.alone, layer)
+        patches,
+        "files",
+        lambda: OnArrival(_install_in_child, view.folder, view.scope, view.alone, layer, view.keeper),
     )
 
 
-def on_wipe(patches: Patches, wiped: Callable[[str, Any], None]) -> None:
-    """Call back with the path and the handle of each of the script's text files that is opened with "w"."""
-    scope = Scope()
-    for path, file in holders.handles(set(filter(scope.covers, holders.being_written())), io.TextIOWrapper):
-        if "w" in getattr(file, "mode", ""):  # It was opened before the job.
-            wiped(path, file)
-
-    def open_file(original: _Original, /, file: Any, mode: Any = "r", *a: Any, **k: Any) -> Any:
-        opened = original(file, mode, *a, **k)
-        if "w" in mode and "b" not in mode and not thread.untouched and not isinstance(file, int):
-            path = os.path.abspath(os.fsdecode(file))
-            if scope.covers(path):
-                wiped(path, opened)
-        return opened
-
-    swap(patches, builtins, "open", open_file)
-
-
-def _install_in_child(folder: str | None, scope: Scope, alone: bool, layer: tuple[Any, ...] | None) -> None:
+def _install_in_child(
+    folder: str | None, scope: Scope, alone: bool, layer: tuple[Any, ...] | None, keeper: Keeper | None
+) -> None:
     if folder is None:
-        install(Patches(), View(folder, scope, None))
+        view = View(folder, scope, None)
     elif os.path.isdir(folder):
         view = Overlay(folder, scope, None, *layer) if layer else Recorder(folder, scope, None)
-        view.alone = alone
-        install(Patches(), view)
+    else:
+        return
+    view.alone, view.keeper = alone, keeper
+    install(Patches(), view)
 
 
 class _Changes:
@@ -152,6 +138,8 @@ class _Changes:
         opened = self._paths.call(file, use, lambda path: original(path, mode, *a, **k))
         if use != "read" and (meant := self._paths.meant(file)):
             self._view.appends.opened(meant, opened, mode)
+            if self._view.listener:
+                self._view.listener.has_opened(meant, opened, mode)
         return opened
 
     def open_descriptor(self, original: _Original, /, path: Any, flags: int, *a: Any, **k: Any) -> int:
@@ -186,12 +174,16 @@ class _Changes:
     def remove(self, kind: str, original: _Original, /, path: Any, **k: Any) -> None:
         if (meant := self._paths.meant(path, k.get("dir_fd"))) is None:
             return original(path, **k)
+
+        def really(real: str) -> None:
+            if self._view.keeper and real == meant and kind != "folder":
+                self._view.keeper.keep_all(real)
+            original(self._paths.given(path, meant, real), **k)
+
         with untouched(), self._view.lock:
             if links := self._paths.links:
                 links.detach(os.path.dirname(meant) if kind == "file" else meant)
-            return self._view.remove(
-                meant, lambda real: original(self._paths.given(path, meant, real), **k), kind
-            )
+            return self._view.remove(meant, really, kind)
 
     def rmtree(
         self, original: _Original, /, path: Any, ignore_errors: bool = False, *a: Any, **k: Any
@@ -205,16 +197,20 @@ class _Changes:
         if source is None or target is None:
             real = paths.for_reading(src, folders[0])
             return paths.call(dst, "replace", lambda path: original(real, path, **k), folders[1])
+
+        def really(real_source: str, real_target: str) -> None:
+            if self._view.keeper and real_target == target:
+                self._view.keeper.moving(real_source, real_target)
+            original(paths.given(src, source, real_source), paths.given(dst, target, real_target), **k)
+
+        if self._view.listener:
+            self._view.listener.writing(target, "replace")
         with untouched(), self._view.lock:
             if links := paths.links:
                 links.detach(source, deep=True)
                 links.detach(os.path.dirname(target))
                 links.note_overwrite(target)
-            return self._view.rename(
-                source,
-                target,
-                lambda a, b: original(paths.given(src, source, a), paths.given(dst, target, b), **k),
-            )
+            return self._view.rename(source, target, really)
 
     def temporary(self, original: _Original, /, *args: Any) -> Any:
         """`tempfile` keeps the real `os.unlink`, so it has to know the real path."""

@@ -42,7 +42,6 @@ from hvdrl.intercept import (
 )
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
-from hvdrl.resume.logs import Wiped
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.statistics import Statistics
 
@@ -104,13 +103,13 @@ def randomness(
 
 
 def one_set_of_files(patches: Patches, view: View) -> None:
-    """Only rank 0 writes what every rank writes."""
+    """Only rank 0 writes what every rank writes, and a job with checkpoints hears of each write."""
     files.install(patches, view)
 
 
-def wiped_files(patches: Patches, wiped: Wiped) -> None:
-    """A job with checkpoints has to know which logs its launch has started anew."""
-    files.on_wipe(patches, wiped.note)
+def vector_environments(patches: Patches, workers: Workers) -> None:
+    """The job can reach the workers of Gymnasium's."""
+    children.know_vector_environments(patches, workers)
 
 
 def data(

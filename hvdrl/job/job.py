@@ -22,8 +22,11 @@ from hvdrl.data.pace import Pace
 from hvdrl.data.seeds import Seeds
 from hvdrl.errors import Failure, UnsupportedError
 from hvdrl.files.files import Files
+from hvdrl.files.scope import Scope
+from hvdrl.files.view import View
 from hvdrl.host import trial
 from hvdrl.host.placement import placement
+from hvdrl.host.workers import Workers
 from hvdrl.intercept import install
 from hvdrl.job import counters, ending
 from hvdrl.job.ranks import AutomaticRanks, Owner, Ranks
@@ -66,6 +69,7 @@ class Job:
             self.run.on_metric = self._best.watch
         self.budget = Budget(self.state, self.reports.batch)
         self.pace = Pace(self.state, self.reports.scaled, speaks=self.group.rank == 0)
+        self.workers = Workers()
         self.ranks: Ranks | None = None
         self.engine: Engine | None = None
         self.trainings: Trainings | None = None
@@ -76,9 +80,11 @@ class Job:
             self._start_loop,
             self.check,
             self._counters,
+            lambda: self.seeds.freshened() if self.seeds else [],
             self._restored,
             self._resumed,
             self.reports.summary,
+            self.workers,
         )
         self.checkpoints = Checkpoints(self.group, self.state, self.run, hooks)
         self.patches = Patches()
@@ -97,7 +103,8 @@ class Job:
         else:
             install.one_process(self.patches, self._count_lone_step)
         if self.automatic:
-            self.checkpoints.open(self._watch_logs)
+            install.vector_environments(self.patches, self.workers)
+            self.checkpoints.open(self._view)
             if (
                 "SLURM_JOB_ID" in os.environ
             ):  # There the MLflow writer does not outlast a rank that is killed.
@@ -151,7 +158,7 @@ class Job:
             self._follow_debug_option()
         if self.engine and changed:
             world.connect(state.options)
-        self.checkpoints.open(self._watch_logs)
+        self.checkpoints.open(self._view)
 
     def expect_halves(self) -> None:
         """For an optimizer that sends 16-bit floats, which MPI cannot add."""
@@ -227,7 +234,7 @@ class Job:
         connection.watchdog.on_abort = self._on_abort
         if self.group.rank == 0:
             versions.warn_of_untested_torch()
-        owner = Owner(self.state, self.pace, self._on_first_step, self._checked)
+        owner = Owner(self.state, self.pace, self.workers, self._on_first_step, self._checked)
         if self.automatic:
             discovery = Discovery(self._registry.is_local)
             self.ranks = ranks = AutomaticRanks(
@@ -251,7 +258,7 @@ class Job:
         return {path: thing for path, thing in found.items() if isinstance(thing, torch.nn.Module)}
 
     def _counters(self) -> Mapping[str, Any]:
-        return counters.stored(self.state, self.reports, self.engine)
+        return counters.stored(self.state, self.reports, self.engine, self.seeds)
 
     def _start_loop(self) -> None:
         """A collective. No stream may be set apart later, when it has taken a checkpoint's state."""
@@ -259,16 +266,23 @@ class Job:
             self.seeds.compare()
         self.start_training()
 
-    def _restored(self, things: Mapping[str, Any]) -> None:
+    def _restored(self, things: Mapping[str, Any], seeded: Iterable[Any]) -> None:
+        if self.seeds:
+            self.seeds.note_freshened(seeded)
         if self.engine:
-            self.engine.replicas.statistics.track(found := self.find(things.items()) | dict(things))
+            self.engine.replicas.statistics.track(
+                found := self.find([*things.items(), *stack_roots()]) | dict(things)
+            )
             self.engine.replicas.statistics.rebase(found)
 
     def _resumed(self, step: int) -> None:
         self.run.tag("hvdrl.resumed_at_step", step)
 
-    def _watch_logs(self) -> None:
-        install.wiped_files(self.patches, self.checkpoints.own.wiped)
+    def _view(self) -> View:
+        if self.files:
+            return self.files.view
+        install.one_set_of_files(self.patches, view := View(None, Scope(), None))
+        return view
 
     def _count_lone_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not torch.compiler.is_compiling():
@@ -333,6 +347,7 @@ class Job:
         self._best.warn_if_unused()
         if self.files:
             self.files.finish()
+        self.checkpoints.settle_files()
         self._conclude()
         if self.ranks:
             self.ranks.findings.repeat()

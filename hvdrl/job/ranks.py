@@ -40,6 +40,7 @@ class Owner(NamedTuple):
 
     state: JobState
     pace: Pace
+    workers: Workers
     first_step: Callable[[Iterable[Any]], None]
     checked: Callable[[], None]
 
@@ -56,7 +57,7 @@ class Ranks:
         """`distributing` are the patches that pause while a rank works alone."""
         lockstep, state = world.lockstep, owner.state
         self._owner = owner
-        self.workers = Workers()
+        self.workers = owner.workers
         self.findings = Findings(lockstep)
         self.overlaps = Overlaps(lockstep, state, local.holds)
         self.statistics = Statistics(lockstep, self.workers)

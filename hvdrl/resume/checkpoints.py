@@ -1,8 +1,11 @@
 """A job's checkpoint options, and the loops that honour them."""
 
+import io
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,21 @@ from hvdrl.base.messages import log, warn
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
 from hvdrl.errors import Preempted, UnsupportedError
+from hvdrl.files import holders
+from hvdrl.files.view import View
 from hvdrl.host import trial
 from hvdrl.options import Options
 from hvdrl.report.run import Run
-from hvdrl.resume import identity
+from hvdrl.resume import declared, identity
+from hvdrl.resume.earlier import Earlier
+from hvdrl.resume.logs import Writes
 from hvdrl.resume.loop import Hooks, Loop, Place, SavedLoop
-from hvdrl.resume.own_state import OwnState
 from hvdrl.resume.rescue import Rescue
 from hvdrl.resume.signals import raise_on_termination
 from hvdrl.resume.storage import CheckpointStorage
 from hvdrl.sync.walk import Roots, stack_roots
 
-_NEED_A_FOLDER = ("checkpoint_every", "keep_last", "checkpoint_buffers", "resume")
+_NEED_A_FOLDER = ("checkpoint_every", "keep_last", "resume")
 # Not per job: a script may call its decorated function once per seed.
 _loops: defaultdict[Path, dict[int, identity.Identity]] = defaultdict(dict)
 
@@ -31,7 +37,8 @@ class Checkpoints:
     """Opens the checkpoint folder, and gives each training loop its place in it."""
 
     def __init__(self, group: Group, state: JobState, run: Run, hooks: Hooks) -> None:
-        self.own = OwnState()
+        self.declared = declared.outside_jobs.copy()
+        self.writes = Writes()
         self._key = ""
         self._claimed = False  # Whether something acts on the options.
         self._group = group
@@ -43,14 +50,25 @@ class Checkpoints:
         self._rescue: Rescue | None = None
         self._undo = ExitStack()
 
-    def open(self, watch_logs: Callable[[], None]) -> None:
-        """A collective, once `checkpoint_dir` is known."""
+    def open(self, view: Callable[[], View]) -> None:
+        """A collective, once `checkpoint_dir` is known. `view` gives that through which the rank's writes go."""
         options = self._state.options
         if options.checkpoint_dir and self._store is None:
             self._store = CheckpointStorage(self._group, Path(options.checkpoint_dir).expanduser().absolute())
             self._key = self._store.open_job(any_command=options.resume == "any")
             self._run.keep_records_in(self._store.path / "mlflow")
-            watch_logs()
+            self._watch(view(), self._store)
+
+    def settle_files(self) -> None:
+        """A collective, at the end of a job that has gone well."""
+        if self._store and self._store.was_used:
+            ranks = self._group.gather("settle the earlier files", self.writes.earlier.settle())
+            if kept := [path for paths in ranks.values() for path in paths]:
+                self._state.note(
+                    "earlier",
+                    f"{len(kept)} file(s) of an earlier launch, such as {os.path.relpath(kept[0])}, "
+                    f"are kept in {self.writes.earlier.folder}",
+                )
 
     def close(self) -> None:
         if self._running:
@@ -74,7 +92,7 @@ class Checkpoints:
             self._claimed = True
             place = self._find_place(self._store)
             loop = self._running = SavedLoop(
-                self._group, self._state, self._hooks, self._store, place, self.own
+                self._group, self._state, self._hooks, self._store, place, self.declared, self.writes
             )
             self._join_run(self._store, place.number, resumes=loop.step > 0)
             try:
@@ -111,6 +129,16 @@ class Checkpoints:
         """For a job that is cut short. Any thread may call this."""
         if self._rescue and not self._running and type(error) is not Preempted:
             self._rescue.save(error, self._state.steps)
+
+    def _watch(self, view: View, store: CheckpointStorage) -> None:
+        stamp = self._group.broadcast("name the launch", datetime.now(UTC), True)
+        folder = f"{store.path}/earlier/{stamp:%Y%m%d-%H%M%S-%f}" if store.was_used else None
+        view.keeper = self.writes.earlier = Earlier(folder, view.scope.start)
+        view.listener = self.writes
+        paths = {view.meant(path): path for path in holders.being_written()}
+        older = {real: path for path, real in paths.items() if view.scope.covers(path)}
+        for real, file in holders.handles(older, (io.TextIOWrapper, io.BufferedWriter)):
+            self.writes.has_opened(older[real], file, getattr(file, "mode", "w"))
 
     def _find_place(self, store: CheckpointStorage) -> Place:
         earlier, stored = _loops[store.path], store.loops()

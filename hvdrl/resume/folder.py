@@ -8,17 +8,19 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
+
+from xxhash import xxh3_128
 
 from hvdrl.base.messages import warn
 from hvdrl.errors import CheckpointError
-from hvdrl.resume import identity
+from hvdrl.resume import blocks, identity
 from hvdrl.resume.identity import Identity, Stored
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "manifest.json"
 _TRANSIENT = ".partial-"
 _BLOCK = 1 << 24
@@ -29,7 +31,7 @@ class Entry(NamedTuple):
 
     step: int
     path: Path
-    sizes: dict[str, int]
+    manifest: dict[str, Any]
 
 
 class Folder:
@@ -85,8 +87,17 @@ class Folder:
                 warn(f"The checkpoint {path} is damaged ({damage}), so it is skipped. It is now {aside}.")
         return None
 
-    def begin(self, loop: int, step: int) -> "Draft":
-        return Draft(self.path / f"loop{loop}-step{step:09d}")
+    def begin(self, loop: int, step: int, mark: str) -> "Draft":
+        """Ranks that give the same `mark` write to the same draft."""
+        return Draft(self.path / f"loop{loop}-step{step:09d}", mark)
+
+    def preserve(self, path: Path, ranks: int) -> Path:
+        """A copy of a checkpoint that is never pruned. Its files take no more room where they can be linked."""
+        draft = Draft(path.with_name(f"kept-{ranks}ranks-{path.name}"), os.urandom(6).hex())
+        for file in path.iterdir():
+            draft.take(file)
+        draft.commit()
+        return draft.path
 
     def prune(self, loop: int, keep: int) -> None:
         for _, path in sorted(self._steps(str(loop)))[:-keep]:
@@ -100,54 +111,83 @@ class Folder:
 
 
 class Draft:
-    """A checkpoint that is being written. It keeps its first error, since ranks must finish sending."""
+    """A checkpoint that is being written."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mark: str) -> None:
         self.path = path
-        self.error: OSError | None = None
-        self._partial = path.with_name(f"{_TRANSIENT}{os.urandom(6).hex()}")
-        self._hashes: dict[str, hashlib._Hash] = {}
+        self.partial = path.with_name(f"{_TRANSIENT}{mark}")
 
-    def append(self, name: str, data: bytes) -> None:
-        if self.error is None:
-            try:
-                self._partial.mkdir(exist_ok=True)
-                with (self._partial / name).open("ab") as file:
-                    file.write(data)
-            except OSError as error:
-                self.error = error
-            self._hashes.setdefault(name, hashlib.sha256()).update(data)
+    def write(self, name: str, parts: Iterable[Any], append: bool = False) -> str:
+        """Returns their checksum."""
+        self.partial.mkdir(exist_ok=True)
+        digest = _digest(name)
+        with (self.partial / name).open("ab" if append else "wb") as file:
+            for part in parts:
+                file.write(part)
+                digest.update(part)
+            file.flush()
+            os.fsync(file.fileno())
+        return str(digest.hexdigest())
 
-    def commit(self) -> None:
-        files = {name: digest.hexdigest() for name, digest in self._hashes.items()}
-        self.append(_MANIFEST, json.dumps({"format": FORMAT, "sha256": files}, indent=1).encode())
+    def take(self, file: Path) -> None:
+        """From another checkpoint."""
+        self.partial.mkdir(exist_ok=True)
         try:
-            if self.error is None:
-                for path in [*self._partial.iterdir(), self._partial]:
-                    _flush(path)
-                self._partial.rename(self.path)
-                _flush(self.path.parent)
+            os.link(file, self.partial / file.name)
+        except OSError:  # Some file systems have no links.
+            shutil.copyfile(file, self.partial / file.name)
+            _flush(self.partial / file.name)
+
+    def commit(self, manifest: dict[str, Any] | None = None) -> None:
+        if manifest:
+            self.write(_MANIFEST, [json.dumps(manifest, indent=1).encode()])
+        _flush(self.partial)
+        try:
+            self.partial.rename(self.path)
         except OSError as error:
-            # Another host's copy of the folder may be a step behind, so that this one has the checkpoint already.
-            self.error = None if error.errno == errno.ENOTEMPTY else error
-        shutil.rmtree(self._partial, ignore_errors=True)
+            if error.errno != errno.ENOTEMPTY:  # Or this folder has the checkpoint already.
+                raise
+        _flush(self.path.parent)
+        self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
 
 
-def _verify(path: Path) -> dict[str, int]:
+def checksums(manifest: dict[str, Any]) -> dict[str, str]:
+    """By file."""
+    return manifest["sha256"] | manifest.get("xxh128", {})
+
+
+def manifest_of(files: dict[str, str]) -> dict[str, Any]:
+    """For files with these checksums."""
+    packs = {name: found for name, found in files.items() if name.endswith(blocks.SUFFIX)}
+    others = {name: found for name, found in files.items() if name not in packs}
+    return {"format": FORMAT, "sha256": others, "xxh128": packs}
+
+
+def _digest(name: str) -> Any:
+    """A pack may have many gigabytes, and holds only numbers."""
+    return xxh3_128() if name.endswith(blocks.SUFFIX) else hashlib.sha256()
+
+
+def _verify(path: Path) -> dict[str, Any]:
     manifest = json.loads((path / _MANIFEST).read_text())
     if manifest["format"] > FORMAT:
         raise CheckpointError(
             f"The checkpoint {path} has format {manifest['format']}, and this hvdrl reads up to format {FORMAT}. "
             "Upgrade hvdrl, or choose another checkpoint_dir."
         )
-    for name, expected in manifest["sha256"].items():
-        digest = hashlib.sha256()
-        with (path / Path(name).name).open("rb") as file:
+    for name, expected in checksums(manifest).items():
+        if Path(name).name != name:
+            raise ValueError(f"{name} is not in its folder")
+        digest = _digest(name)
+        with (path / name).open("rb") as file:
             while block := file.read(_BLOCK):
                 digest.update(block)
         if digest.hexdigest() != expected:
             raise ValueError(f"{name} does not have its checksum")
-    return {name: (path / name).stat().st_size for name in manifest["sha256"]}
+    return dict(manifest)
 
 
 def _flush(path: Path) -> None:

@@ -4,11 +4,8 @@ Loops are taken in order unless the code shows that one is another. So an edit, 
 make a job start over.
 """
 
-import ast
-import functools
 import json
 import os
-import sys
 import zlib
 from collections.abc import Collection, Mapping
 from types import FrameType
@@ -16,26 +13,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdrl.base.frames import script_frames
-from hvdrl.base.imports import namespaces
-from hvdrl.resume import source
+from hvdrl.base import loops
+from hvdrl.base.frames import is_installed, script_frames
 
 FILE = "loop.json"
 _PLAIN = (bool, int, float, str, os.PathLike, type, np.generic)
-_INLINED = sys.version_info >= (3, 12)  # Whether a comprehension runs in its function's frame.
 
 
 class Identity(NamedTuple):
-    """Text and values are kept as checksums, since they may be secret."""
+    """Names and values are kept as checksums, since they may be secret."""
 
-    statements: list[int]
-    """Those of the script that are running, innermost first."""
+    places: list[list[int]]
+    """The script's running functions, outermost first: each one's instructions, its place in them, and its name."""
     turns: dict[str, int]
     """The variables of the script's `for` loops around it."""
     calls: int
     """The script's functions that are running, with their plain arguments."""
     repeat: int
-    """How many loops of this launch have had the same statements and turns."""
+    """How many loops of this launch have had the same places and turns."""
     order: int
     """Its place among this launch's loops."""
 
@@ -44,20 +39,24 @@ class Identity(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> "Identity":
-        found = json.loads(data)
+        """One of format 1 has no places."""
+        found = {"places": []} | json.loads(data)
         return cls(*(found[name] for name in cls._fields))
 
 
 def here(earlier: Collection[Identity]) -> Identity:
     """Of the loop that is about to start, after those of this launch."""
     frames = [frame for frame in script_frames() if not frame.f_code.co_name.endswith(("comp>", "<genexpr>"))]
-    statements = [_statement(frame) for frame in frames]
-    turns = {name: value for frame in script_frames() for name, value in _turns(frame).items()}
+    places = [
+        [zlib.crc32(frame.f_code.co_code), frame.f_lasti, _checksum(frame.f_code.co_name)]
+        for frame in reversed(frames)
+    ]
+    turns = dict(pair for loop in reversed(loops.around()) for pair in _turns(loop).items())
     calls = _checksum(
         [(frame.f_code.co_name, _arguments(frame)) for frame in frames[:-1] if _is_called(frame)]
     )
-    repeat = sum((other.statements, other.turns) == (statements, turns) for other in earlier)
-    return Identity(statements, turns, calls, repeat, len(earlier) + 1)
+    repeat = sum((other.places, other.turns) == (places, turns) for other in earlier)
+    return Identity(places, turns, calls, repeat, len(earlier) + 1)
 
 
 class Stored(NamedTuple):
@@ -69,85 +68,37 @@ class Stored(NamedTuple):
 
 def choose(own: Identity, stored: Mapping[int, Stored], taken: Collection[int]) -> int:
     """The loop's number in the folder. A new loop gets one that no other has."""
+    alike = [number for number, loop in stored.items() if loop.identity and loop.identity[1:4] == own[1:4]]
     fitting = [
-        (0 if not loop.identity else -1 - (loop.identity[:3] == own[:3]), number)
+        (0 if not loop.identity else -1 - (number in alike) - (loop.identity[:3] == own[:3]), number)
         for number, loop in stored.items()
-        if number not in taken and not _is_another(own, number, loop)
+        if number not in taken and not _is_another(own, number, loop, alike == [number] and len(stored) > 1)
     ]
     if fitting:
         return min(fitting)[1]
     return max([*stored, *taken]) + 1 if own.order in stored or own.order in taken else own.order
 
 
-def _is_another(own: Identity, number: int, loop: Stored) -> bool:
+def _is_another(own: Identity, number: int, loop: Stored, alone_has_its_values: bool) -> bool:
     if (other := loop.identity) is None:
         return number != own.order
     if any(own.turns.get(name, value) != value for name, value in other.turns.items()):
         return True
-    if own.statements == other.statements:
+    pairs = [pair for pair in zip(own.places, other.places, strict=False) if pair[0][:2] != pair[1][:2]]
+    if not pairs and len(own.places) == len(other.places):
         return own.repeat != other.repeat
-    if not _present().issuperset(set(other.statements) - set(own.statements)):  # The script has been edited.
-        return own.order != other.order
-    inner = own.statements[:1] != other.statements[:1]
+    if not other.places or (pairs and pairs[0][0][0] != pairs[0][1][0]):  # The script has been edited.
+        return own.order != other.order and not alone_has_its_values
+    inner = own.places[-1][:2] != other.places[-1][:2]
     return inner or own.order != other.order or (loop.finished and own.calls != other.calls)
 
 
-def _present() -> set[int]:
-    """The statements of all the user's code that is loaded."""
-    files = {frame.f_code.co_filename for frame in script_frames()}
-    files |= {
-        str(names.get("__file__"))
-        for names in namespaces()[1]
-        if not str(names.get("__name__")).startswith("hvdrl.")
-    }
-    return {key for file in files if file.endswith(".py") for key in _statements(file).values()}
-
-
-def _statement(frame: FrameType) -> int:
-    around = [
-        node for node in source.nodes_around(frame.f_code, frame.f_lineno) if isinstance(node, ast.stmt)
-    ]
-    return (
-        _statements(frame.f_code.co_filename).get((around[-1].lineno, around[-1].col_offset), 0)
-        if around
-        else 0
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _statements(file: str) -> dict[tuple[int, int], int]:
-    """By line and column. Two that read alike are told apart by their order."""
-    seen: dict[str, int] = {}
-    found = {}
-    nodes = [node for node in ast.walk(source.tree(file)) if isinstance(node, ast.stmt)]
-    for node in sorted(nodes, key=lambda node: node.lineno):
-        text = ast.unparse(source.head(node))
-        seen[text] = seen.get(text, 0) + 1
-        found[node.lineno, node.col_offset] = _checksum((text, seen[text]))
-    return found
-
-
-def _turns(frame: FrameType) -> dict[str, int]:
-    code = frame.f_code
-    if code.co_name.endswith(("comp>", "<genexpr>")):
-        names = [name for name in code.co_varnames if name.isidentifier()]
-    else:
-        nodes = source.nodes_around(code, frame.f_lineno)
-        loops = [
-            node for node in nodes if isinstance(node, ast.For) and frame.f_lineno >= node.body[0].lineno
-        ]
-        generators = [generator for node in nodes for generator in getattr(node, "generators", ())]
-        names = [name for loop in [*loops, *generators * _INLINED] for name in _variables(loop)]
-    values = {name: frame.f_locals.get(name) for name in names}
+def _turns(loop: loops.Loop) -> dict[str, int]:
+    frame = loop.frame()
+    if frame is None or is_installed(loop.code.co_filename) or not loop.is_in_a_turn():
+        return {}
+    values = {name: frame.f_locals.get(name, frame.f_globals.get(name)) for name in loop.targets(frame)}
     return {name: _checksum(value) for name, value in values.items() if _is_plain(value)}
-
-
-def _variables(loop: Any) -> list[str]:
-    """Without `enumerate`'s count, which changes when the list has lost the items that are done."""
-    target = loop.target
-    if isinstance(target, ast.Tuple) and ast.unparse(loop.iter).startswith("enumerate("):
-        target = target.elts[-1]
-    return sorted(source.names_in(target))
 
 
 def _is_called(frame: FrameType) -> bool:

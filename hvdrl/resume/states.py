@@ -1,8 +1,7 @@
-"""Reads the state of what a loop trains with, and writes it back in place."""
+"""The things that a loop names, and those among them that say for themselves what their state is."""
 
-import io
 import random
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from hvdrl.data import streams
-from hvdrl.sync import local, normalisers
+from hvdrl.sync import normalisers
 from hvdrl.sync.copies import parameters
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -58,19 +56,25 @@ class Shapes(Attributes):
 
 
 class Pickled:
-    """A library's own state, which only pickle can hold. Loading it runs code, as that library's own files do."""
+    """A library's own state. It is saved as data where that is possible, and else as a pickle."""
 
-    def __init__(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
-        self._read, self._write = read, write
+    def __init__(
+        self, read: Callable[[], Any], write: Callable[[Any], object], modules: tuple[str, ...] = ()
+    ) -> None:
+        """The classes of `modules` only hold data, so a checkpoint of format 1 may name them."""
+        self._read, self._write, self.modules = read, write, modules
 
-    def state_dict(self) -> dict[str, bytes]:
-        """What `read` gives, as bytes."""
-        torch.save(self._read(), data := io.BytesIO(), pickle_protocol=4)
-        return {"pickle": data.getvalue()}
+    def state_dict(self) -> dict[str, Any]:
+        """What `read` gives."""
+        return {"state": self._read()}
 
-    def load_state_dict(self, state: Mapping[str, bytes]) -> None:
-        """Call `write` with it. Its tensors are on the CPU."""
-        self._write(torch.load(io.BytesIO(state["pickle"]), "cpu", weights_only=False))
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call `write` with it."""
+        self._write(state["state"])
+
+
+class _Rest(Attributes):
+    """What a plain object holds besides modules and the like."""
 
 
 def unfold(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
@@ -86,17 +90,13 @@ def unfold(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         live = {name: value for name, value in vars(thing).items() if _holds_live(value)}
         for name, value in live.items():
             yield from unfold(f"{path}.{name}", value)
-        yield path, Attributes(thing, [name for name in vars(thing) if name not in live])
-    else:
-        raise TypeError(
-            f"{path} is a {type(thing).__name__}, which cannot be restored in place. Keep counters in a "
-            "dictionary of their own, and pass that."
-        )
+        yield path, _Rest(thing, [name for name in vars(thing) if name not in live])
 
 
-def is_shared(thing: Any) -> bool:
-    """Whether the replica check has made it the same on all ranks, so that one copy will do."""
-    return isinstance(thing, (Module, Optimizer)) and not local.is_any_of(thing)
+def speaks_for_itself(thing: Any) -> bool:
+    """Whether its `state_dict` is saved. That of a module or an optimizer shows nothing that its attributes do not."""
+    has_extra = isinstance(thing, Module) and any(key.endswith("_extra_state") for key in thing.state_dict())
+    return has_extra or (_has_state_dict(thing) and not isinstance(thing, (Module, Optimizer, _Rest)))
 
 
 def layout(things: Mapping[str, Any]) -> dict[str, str]:
@@ -115,54 +115,18 @@ def layout(things: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
-def read(thing: Any) -> Any:
-    """The thing's state, as plain data and tensors."""
-    if hasattr(thing, "state_dict"):
-        return thing.state_dict()
-    if normalisers.has_usual_names(thing):
-        moments = normalisers.read(thing)
-        return moments.samples, moments.mean, moments.var
-    if isinstance(thing, torch.Generator):
-        return thing.get_state()
-    return streams.state(streams.of(thing)) if isinstance(thing, _GENERATORS) else thing
-
-
-def write(thing: Any, state: Any) -> None:
-    """Give the thing the state that `read` gave, without replacing the object."""
-    if isinstance(thing, Module):
-        state = OrderedDict(state)
-        state._metadata = getattr(thing.state_dict(), "_metadata", None)
-    if hasattr(thing, "state_dict"):
-        thing.load_state_dict(state)
-    elif normalisers.has_usual_names(thing):
-        normalisers.write(thing, normalisers.Moments(samples=state[0], mean=state[1], var=state[2]))
-    elif isinstance(thing, torch.Generator):
-        thing.set_state(state)
-    elif isinstance(thing, _GENERATORS):
-        streams.set_state(streams.of(thing), state)
-    elif isinstance(thing, Tensor):
-        thing.data.copy_(state)
-    elif isinstance(thing, np.ndarray):
-        thing[...] = state
-    else:
-        thing.clear()
-        (thing.update if isinstance(thing, (dict, set)) else thing.extend)(state)
-
-
-def fork(thing: Any, rank: int) -> None:
-    """Give a generator numbers of its own, on a rank that has taken another's state."""
-    if isinstance(thing, _GENERATORS):
-        streams.fork(streams.of(thing), rank)
-
-
 def _is_live(thing: Any) -> bool:
     """Whether other objects refer to it, so that it cannot be replaced by a copy."""
     return (
-        hasattr(thing, "state_dict")
+        _has_state_dict(thing)
         or isinstance(thing, _GENERATORS)
         or normalisers.has_usual_names(thing)
         or (isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf)
     )
+
+
+def _has_state_dict(thing: Any) -> bool:
+    return hasattr(type(thing), "state_dict") or "state_dict" in getattr(thing, "__dict__", ())
 
 
 def _holds_live(thing: Any) -> bool:

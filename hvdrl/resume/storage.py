@@ -4,37 +4,29 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from hvdrl.comm.group import Group
 from hvdrl.errors import CheckpointError
 from hvdrl.files.scope import untouched
 from hvdrl.report.spool import write_atomically
+from hvdrl.resume import trust
 from hvdrl.resume.command import command, is_this_command
-from hvdrl.resume.folder import Folder
+from hvdrl.resume.folder import Draft, Entry, Folder, checksums, manifest_of
 from hvdrl.resume.identity import Stored
 
 T = TypeVar("T")
 
-_ROUND_BYTES = 64 << 20  # What the ranks send together in one collective.
+_ROUND_BYTES = 64 << 20  # What is sent in one collective.
 _LOCK_SECONDS = 5  # The ranks of a job that was just killed may still be going.
 
 
-class Loaded(NamedTuple):
-    """One checkpoint's files, as this rank needs them."""
-
-    path: str
-    files: dict[str, bytes]
-    own: bytes
-    """This rank's file, or that of a lower rank if the checkpoint has too few."""
-    ranks: int
-
-
 class CheckpointStorage:
-    """Every method but `run_name` is a collective."""
+    """Every method but `run_name` and `close` is a collective."""
 
     def __init__(self, group: Group, path: Path) -> None:
         self.path = path
@@ -46,6 +38,8 @@ class CheckpointStorage:
         self._choose_keepers()
         self._job: dict[str, Any] = {}
         self._owns_job = False
+        self.was_used = False
+        """Whether an earlier launch has opened the folder."""
 
     def close(self) -> None:
         self._folder.release()
@@ -58,7 +52,7 @@ class CheckpointStorage:
         fits = bool(known) and (any_command or is_this_command(known[0]["command"]))
         job = known[0] if fits else {"key": uuid.uuid4().hex}
         self._job = self._group.broadcast("name the job", {"runs": {}, **job, "command": command()}, True)
-        self._owns_job = fits or not used
+        self._owns_job, self.was_used = fits or not used, bool(known)
         self._write_job()
         return str(self._job["key"])
 
@@ -78,47 +72,85 @@ class CheckpointStorage:
         return {number: loop for own in reversed(found) for number, loop in own.items()}
 
     @untouched()
-    def save(self, loop: int, step: int, files: Mapping[str, bytes], own: bytes, keep: int) -> None:
-        """`files` are the same on all ranks, so they are not sent. Only a rank that `keeps` needs them."""
-        group, draft = self._group, self._folder.begin(loop, step)
-        for name, data in files.items() if self.keeps else ():
-            draft.append(name, data)
-        size = max(_ROUND_BYTES // group.size, 1 << 16)
-        for start in range(0, max(group.gather("save a checkpoint", len(own), True).values()), size):
-            for rank, part in group.gather("save a checkpoint", own[start : start + size], True).items():
-                if self.keeps:
-                    draft.append(_own_name(rank), part)
+    def save(
+        self,
+        loop: int,
+        step: int,
+        own: Mapping[str, Iterable[Any]],
+        again: Collection[str],
+        previous: Entry | None,
+        keep: int,
+    ) -> Entry:
+        """Each rank writes its `own` new files, given in parts, and names those of `previous` that it needs `again`."""
+        group, action = self._group, f"take the checkpoint of step {step}"
+        draft = self._folder.begin(
+            loop, step, group.broadcast("save a checkpoint", os.urandom(6).hex(), True)
+        )
+        try:
+            ranks = self._on_each(
+                action, lambda: ({name: draft.write(name, own[name]) for name in own}, again)
+            )
+            files = {name: checksum for new, _ in ranks for name, checksum in new.items()}
+            self._spread(action, {name: rank for rank, (new, _) in enumerate(ranks) for name in new}, draft)
+            old = {
+                name: checksums(previous.manifest)[name] for _, names in ranks for name in names if previous
+            }
+            manifest = manifest_of(files | old)
+            signature = trust.sign(_signed(manifest)) if group.rank == 0 else ""
+            manifest["signature"] = group.broadcast("sign a checkpoint", signature, True)
 
-        def commit() -> None:
-            if self.keeps:
-                draft.commit()
-                if draft.error:
-                    raise draft.error
+            def commit() -> None:
+                for name in old if previous else ():
+                    draft.take(self.path / previous.path.name / name)  # type: ignore[union-attr]
+                draft.commit(manifest)
                 self._folder.prune(loop, keep)
 
-        self._on_each(f"take the checkpoint of step {step}", commit)
+            self._on_each(action, commit if self.keeps else bool)
+        finally:
+            if self.keeps:
+                draft.discard()
+        return Entry(step, draft.path, manifest)
 
     @untouched()
-    def load(self, loop: int) -> Loaded | None:
-        """The newest whole checkpoint that any host has."""
+    def load(self, loop: int) -> tuple[Entry, bool] | None:
+        """The newest whole checkpoint that any host has, which all then have, and whether this user has signed it."""
         group = self._group
         entries = self._on_each("be read", lambda: self._folder.newest(loop) if self.keeps else None)
         server = max(range(group.size), key=lambda rank: found.step if (found := entries[rank]) else -1)
         if (entry := entries[server]) is None:
             return None
-        ranks = sum(_own_name(rank) in entry.sizes for rank in range(len(entry.sizes)))
-        own, others = _own_name(group.rank % ranks), set(map(_own_name, range(ranks)))
-        unneeded = set(map(_own_name, range(group.size, ranks)))
-        files = {}
-        for name in (name for name in entry.sizes if name not in unneeded):
-            wanted, parts = name == own or name not in others, []
-            for start in range(0, entry.sizes[name], _ROUND_BYTES):
-                part = _read(entry.path / name, start) if group.rank == server else b""
-                part = group.gather("load a checkpoint", part, True)[server]
-                parts.append(part if wanted else b"")
-            if wanted:
-                files[name] = b"".join(parts)
-        return Loaded(str(entry.path), files, files.pop(own), ranks)
+        draft = self._folder.begin(loop, entry.step, os.urandom(6).hex())
+        lacks = self.keeps and (entries[group.rank] or entry._replace(manifest={})).manifest != entry.manifest
+        names = dict.fromkeys(checksums(entry.manifest), server)
+        self._spread("be read", names, draft if lacks else None, entry.path)
+        self._on_each("be read", lambda: lacks and draft.commit(entry.manifest))
+        is_signed = group.rank == 0 and trust.is_signed(
+            _signed(entry.manifest), entry.manifest.get("signature", "")
+        )
+        return entry._replace(path=draft.path), group.broadcast("check a signature", is_signed, True)
+
+    def preserve(self, path: Path, ranks: int) -> Path:
+        """Keep a copy of a checkpoint of that many ranks for good."""
+        return self._on_each(
+            "be written", lambda: self._folder.preserve(path, ranks) if self.keeps else path
+        )[0]
+
+    def _spread(
+        self, action: str, holders: Mapping[str, int], draft: Draft | None, source: Path | None = None
+    ) -> None:
+        """Send each file from the rank that holds it to the file systems whose drafts lack it."""
+        group = self._group
+        lacking = {name for name in holders if draft and self.keeps and not (draft.partial / name).exists()}
+        for name in sorted(set().union(*group.gather("send a checkpoint", lacking, True).values())):
+            folder, start = source or (draft.partial if draft else self.path), 0
+            while True:
+                read = partial(_read, folder / name, start) if group.rank == holders[name] else bytes
+                part = self._on_each(action, read)[holders[name]]
+                write = partial(draft.write, name, [part], append=True) if draft and name in lacking else str
+                self._on_each(action, write)
+                start += len(part)
+                if len(part) < _ROUND_BYTES:
+                    break
 
     @property
     def _job_file(self) -> Path:
@@ -197,8 +229,8 @@ class CheckpointStorage:
         return [result for result, _ in ranks]  # type: ignore[misc]
 
 
-def _own_name(rank: int) -> str:
-    return f"rank{rank}.pt"
+def _signed(manifest: Mapping[str, Any]) -> str:
+    return json.dumps([manifest["sha256"], manifest.get("xxh128")], sort_keys=True)
 
 
 def _read(path: Path, start: int) -> bytes:

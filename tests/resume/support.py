@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hvdrl
+from hvdrl.api.resumable import forget
 from hvdrl.host.placement import placement
 from tests.support.models import bits
 
@@ -27,9 +28,8 @@ def train(steps=12, during=lambda step: None, width=4):
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9])
     batches, noise, seen, taken = hvdrl.cycle(loader), np.random.default_rng(0), [], []
     nets = {"model": model, "target": target, "log_alpha": log_alpha}
-    for step in hvdrl.resumable(
-        steps, nets=nets, optimizer=optimizer, scheduler=scheduler, batches=batches, noise=noise, seen=seen
-    ):
+    forget(taken)
+    for step in hvdrl.resumable(steps, nets=nets):
         batch = next(batches) + random.random() + np.random.rand() + noise.random()
         optimizer.zero_grad()
         (model(batch).square().mean() * log_alpha.exp()).backward()
@@ -62,6 +62,13 @@ def moved(folder="first", to="second"):
         shutil.move(folder, to)
     hvdrl.barrier()
     return to
+
+
+def interrupted(function, stop_at, *args, every=10**6, **options):
+    """The results of an unbroken job with no checkpoints, and of one that a signal ends and that then resumes."""
+    whole = hvdrl.distribute(function)(None, *args)
+    preempted(function, stop_at, *args, checkpoint_dir="first", checkpoint_every=every, **options)
+    return whole, hvdrl.distribute(function, checkpoint_dir=moved(), **options)(None, *args)
 
 
 def saved_steps(folder):

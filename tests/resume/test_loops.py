@@ -52,7 +52,7 @@ def test_ranks_agree_on_a_time():
 
 
 @on_ranks
-@pytest.mark.parametrize("name", ["shared.pt", "rank1.pt", "manifest.json"])
+@pytest.mark.parametrize("name", ["shared.json", "rank1.state", "manifest.json"])
 def test_a_truncated_checkpoint_is_skipped(name):
     _, expected = hvdrl.distribute(train)()
     folder = first_launch()
@@ -113,10 +113,28 @@ def test_options_raise_where_nothing_can_resume():
 
 
 @on_ranks
-@pytest.mark.parametrize(("thing", "text"), [(3, "cannot be restored in place"), ([object()], "cannot hold")])
-def test_what_cannot_be_saved_fails_before_the_first_step(thing, text):
-    with pytest.raises(TypeError, match=text):
-        hvdrl.distribute(lambda: next(hvdrl.resumable(5, thing=thing)), checkpoint_dir="first")()
+def test_other_settings_are_another_job_wherever_they_come_from():
+    def fit(read):
+        steps, lr, betas = read()
+        w = torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.Adam([w], lr, betas)
+        for _ in hvdrl.resumable(steps):
+            w.grad = torch.ones(1) + hvdrl.rank()
+            optimizer.step()
+        return round(w.item(), 3)
+
+    assert hvdrl.distribute(fit, checkpoint_dir="0")(lambda: (2, 0.1, (0.9, 0.99))) == -0.2
+    with pytest.raises(
+        hvdrl.CheckpointError, match=r"other settings:\n  optimizer.lr: 0.1 there, 0.01 here\n"
+    ):
+        hvdrl.distribute(fit, checkpoint_dir=moved("0", "1"))(lambda: (2, 0.01, (0.9, 0.99)))
+    with pytest.raises(hvdrl.CheckpointError, match=r"optimizer.betas.1: 0.99 there, 0.5 here"):
+        hvdrl.distribute(fit, checkpoint_dir=moved("1", "2"))(lambda: (2, 0.1, (0.9, 0.5)))
+    assert hvdrl.distribute(fit, checkpoint_dir=moved("2", "3"))(lambda: (3, 0.1, (0.9, 0.99))) == -0.3
+    assert (
+        hvdrl.distribute(fit, checkpoint_dir=moved("3", "4"), resume="any")(lambda: (4, 0.01, (0.9, 0.99)))
+        == -0.31
+    )
 
 
 @pytest.mark.ranks(via=["mpi"], job=False)

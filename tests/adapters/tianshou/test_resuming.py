@@ -7,6 +7,7 @@ from tianshou.algorithm.algorithm_base import OfflineAlgorithm
 from tianshou.env import DummyVectorEnv
 
 import hvdrl
+from hvdrl.api.resumable import forget
 from tests.adapters.tianshou.recipes import RECIPES, TASKS, recorded
 from tests.adapters.tianshou.test_trainers import collector, run
 from tests.resume.support import moved, preempted, signal_last_rank
@@ -37,6 +38,7 @@ def train(name, seen, stop_at=None):
         return update(*args, **kwargs)
 
     algorithm.update = watched
+    forget(seen, best)
     tested = DummyVectorEnv([TASKS[task]])
     tested.seed(2)
     tests = {
@@ -52,16 +54,3 @@ def test_offline_training_is_exact():
     steps, weights, best = hvdrl.distribute(train, checkpoint_dir=moved())("CQL", seen := [])
     assert (len(seen), 0 in best, (steps, weights)) == (2, False, hvdrl.distribute(train)("CQL", [])[:2])
     assert hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))("CQL", []) == (6, weights, [])
-
-
-@pytest.mark.parametrize(
-    ("name", "buffers"),
-    [("PPO", False), ("DQN", False), ("SAC", True), ("TD3", True), ("ICMOffPolicyWrapper", False)],
-)
-def test_online_training_goes_on(name, buffers):
-    options = {"checkpoint_every": 16, "checkpoint_buffers": buffers}
-    hvdrl.distribute(train, checkpoint_dir="whole", **options)(name, whole := [])
-    done = 3 * len(whole) // 4
-    preempted(train, name, [], done, checkpoint_dir="first", **options)
-    steps, *_ = hvdrl.distribute(train, checkpoint_dir=moved(), **options)(name, seen := [])
-    assert (steps, len(seen), seen[0]) == (4, len(whole) - done, (*whole[done][:2], 64 if buffers else 16))

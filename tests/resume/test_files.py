@@ -4,12 +4,11 @@ import contextlib
 import errno
 import fcntl
 import json
-import math
 import os
+import shutil
 import sys
 from pathlib import Path
 
-import d3rlpy
 import pandas as pd
 import pytest
 import stable_baselines3 as sb3
@@ -18,55 +17,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.utils.tensorboard import SummaryWriter
 
 import hvdrl
+from hvdrl.api.resumable import forget
 from hvdrl.resume.folder import Draft
-from tests.adapters.d3rlpy.support import QUIET, buffer, create
 from tests.resume.support import moved, preempted, saved_steps, signal_last_rank, train
 
 pytestmark = pytest.mark.ranks(2, via=["mpi"], job=False)
-SCORES = [1, 5, 2, 3, 4]
-
-
-def test_a_worse_model_does_not_replace_the_best():
-    def fit(stop_at=None):
-        algo, best, history, epochs_here = create("SAC"), -math.inf, [], 0
-        hvdrl.remember(history=history)
-        for epoch, _ in algo.fitter(buffer(), n_steps=10, n_steps_per_epoch=2, **QUIET):
-            history.append(score := SCORES[epoch - 1])
-            epochs_here += 1
-            if score > best:
-                best = score
-                torch.save(epoch, "best.pt")
-            if epoch == stop_at:
-                signal_last_rank()
-        return best, history, epochs_here
-
-    d3rlpy.seed(0)
-    preempted(fit, 3, checkpoint_dir="first", checkpoint_every=2)
-    assert hvdrl.distribute(fit, checkpoint_dir=moved())() == (5, SCORES, 2)
-    assert torch.load("best.pt") == 2
-
-
-def test_records_of_other_forms():
-    class Agent:
-        lowest = None
-
-    def loop(stop_at=None, limit=9):
-        global highest
-        agent, state, highest, limit = Agent(), {"best": 0}, 0, min(limit, 50)
-        for step in hvdrl.resumable(5):
-            highest = max(highest, SCORES[step])
-            if agent.lowest is None or torch.tensor(SCORES[step]) < agent.lowest:
-                agent.lowest = torch.tensor(SCORES[step])
-            if SCORES[step] >= state["best"]:
-                state["best"] = SCORES[step]
-            if step == stop_at:
-                signal_last_rank()
-        return highest, agent.lowest.item(), state["best"], limit
-
-    preempted(loop, 2, checkpoint_dir="first", checkpoint_every=1)
-    assert hvdrl.distribute(loop, checkpoint_dir=moved())(limit=20) == (5, 1, 5, 20)
 
 
 def test_logs_that_the_script_starts_anew_go_on():
@@ -94,7 +53,89 @@ def test_logs_that_the_script_starts_anew_go_on():
     found = {name: Path(name).read_text().split() for name in ("held", "reopened", "appended", "config")}
     assert Path("own1").read_text().split() == [*"012345"]
     whole = ["header", *"012345"]
-    assert found == {"held": whole, "reopened": whole, "appended": [*"0122345"], "config": ["None"]}
+    assert found == {"held": whole, "reopened": whole, "appended": [*"012345"], "config": ["None"]}
+
+
+def kept(folder="second"):
+    """The text of each earlier file that the resumed launch has kept."""
+    hvdrl.barrier()
+    return {path.name: path.read_text() for path in Path(folder).glob("earlier/**/*") if path.is_file()}
+
+
+def test_no_file_of_an_earlier_launch_is_lost():
+    def loop(launch):
+        shutil.rmtree("results", ignore_errors=True)
+        os.mkdir("results")
+        Path("results/best").write_text("untrained")
+        Path("secret").write_text(launch)
+        Path("secret").chmod(0o600)
+        with open("held", "a") as held:
+            for step in hvdrl.resumable(6):
+                assert (launch, step) != ("one", 5)
+                if step == 1:
+                    Path("results/best").write_text("trained")
+                if step >= 4:  # The first rows of these come after the last checkpoint.
+                    is_new = not os.path.exists("late")
+                    with open("late", "a") as late:
+                        print(*["header"] * is_new, f"{launch}{step}", file=late)
+                    print(f"{launch}{step}", file=held)
+                    Path("part").write_text(f"{launch}{step}")
+                    os.replace("part", "latest")
+
+    with pytest.raises((AssertionError, hvdrl.RankFailedError)):
+        hvdrl.distribute(loop, checkpoint_dir="first", checkpoint_every=4)("one")
+    hvdrl.distribute(loop, checkpoint_dir=moved())("two")
+    assert kept() == {"secret": "one", "late": "header one4\n", "held": "one4\n", "latest": "one4"}
+    assert [Path(name).read_text().split() for name in ("results/best", "late", "held", "latest")] == [
+        ["trained"],
+        ["header", "two4", "two5"],
+        ["two4", "two5"],
+        ["two5"],
+    ]
+    assert Path("secret").stat().st_mode & 0o777 == 0o600
+
+
+def test_two_loops_share_a_log_and_a_finished_job_leaves_it_as_it_is():
+    def loops(fail_at):
+        for name in "ab":
+            for step in hvdrl.resumable(3):
+                with open("log", "a") as log:
+                    print(f"{name}{step}", file=log)
+                assert (name, step) != fail_at()
+
+    with pytest.raises((AssertionError, hvdrl.RankFailedError)):
+        hvdrl.distribute(loops, checkpoint_dir="first", checkpoint_every=2)(lambda: ("b", 2))
+    whole = {}, ["a0", "a1", "a2", "b0", "b1", "b2"]
+    hvdrl.distribute(loops, checkpoint_dir=moved())(lambda: None)
+    assert (kept(), Path("log").read_text().split()) == whole
+    hvdrl.distribute(loops, checkpoint_dir=moved("second", "third"))(lambda: None)
+    assert (kept("third"), Path("log").read_text().split()) == whole
+
+
+def events(folder):
+    """The steps of each TensorBoard run's points, file by file."""
+    runs = {}
+    for path in sorted(Path(folder).rglob("*tfevents*")):
+        loaded = LegacyEventFileLoader(str(path)).Load()
+        runs.setdefault(path.parent.name, []).extend(event.step for event in loaded if event.summary.value)
+    return runs
+
+
+def test_a_writer_that_is_named_from_the_clock_goes_on_in_one_run():
+    def loop(clock, fail_at=None):
+        writer = SummaryWriter(f"runs/{clock}")
+        try:
+            for step in hvdrl.resumable(6):
+                writer.add_scalar("step", step, step)
+                assert step != fail_at
+        finally:
+            writer.close()
+
+    with pytest.raises((AssertionError, hvdrl.RankFailedError)):
+        hvdrl.distribute(loop, checkpoint_dir="first", checkpoint_every=2)("noon", 3)
+    hvdrl.distribute(loop, checkpoint_dir=moved())("night")
+    hvdrl.barrier()
+    assert {name: sorted(steps) for name, steps in events("runs").items()} == {"noon": list(range(6))}
 
 
 def test_a_log_that_is_older_than_the_job_goes_on():
@@ -156,6 +197,7 @@ def test_stable_baselines3_has_every_episode_once(kind):
 def stage(name, stop_at=None):
     w = torch.zeros(1, requires_grad=True)
     optimizer, taken = torch.optim.SGD([w], lr=1), []
+    forget(taken)
     for step in hvdrl.resumable(4, w=w, optimizer=optimizer):
         w.grad = torch.tensor([len(name) + hvdrl.rank() - 0.5])
         optimizer.step()
@@ -177,11 +219,18 @@ def by_turn(skip, stop_at):
     return result
 
 
+def by_counted_turn(skip, stop_at):
+    for _, name in enumerate(["a", "bb"][skip:]):
+        result = stage(name, stop_at if name == "bb" else None)
+    return result
+
+
 def by_line(skip, stop_at):
     if not skip:
         stage("a")
     w = torch.zeros(1, requires_grad=True)
     optimizer, taken = torch.optim.SGD([w], lr=1), []
+    forget(taken)
     for step in hvdrl.resumable(4, w=w, optimizer=optimizer):
         w.grad = torch.tensor([1.5 + hvdrl.rank()])
         optimizer.step()
@@ -191,7 +240,7 @@ def by_line(skip, stop_at):
     return w.item(), taken
 
 
-@pytest.mark.parametrize("script", [by_call, by_turn, by_line])
+@pytest.mark.parametrize("script", [by_call, by_turn, by_counted_turn, by_line])
 @pytest.mark.parametrize("second_is_saved", [True, False])
 def test_a_loop_that_is_skipped_gives_its_checkpoint_to_no_other(script, second_is_saved):
     def launch(skip):
@@ -212,7 +261,7 @@ def test_one_rank_writes_where_locks_do_not_work(monkeypatch):
 
     commits, commit = [], Draft.commit
     monkeypatch.setattr(fcntl, "lockf", no_locks)
-    monkeypatch.setattr(Draft, "commit", lambda draft: (commits.append(draft), commit(draft)))
+    monkeypatch.setattr(Draft, "commit", lambda draft, *a: (commits.append(draft), commit(draft, *a)))
     with (
         pytest.warns(hvdrl.HvdrlWarning, match="cannot be locked") if hvdrl.is_main() else torch.enable_grad()
     ):

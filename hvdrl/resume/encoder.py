@@ -1,0 +1,230 @@
+"""Turns objects into plain data. `codes.py` has the tags."""
+
+import enum
+import functools
+import pickle
+import random
+import sys
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.format import dtype_to_descr
+
+from hvdrl.base.frames import is_installed
+from hvdrl.base.objects import attributes
+from hvdrl.data import streams
+from hvdrl.resume import blocks, codes, kinds
+from hvdrl.resume.kinds import Kind
+
+_AS_THEY_ARE = kinds.PLAIN - {complex}
+
+
+class Unsavable(Exception):
+    """It has the object that a checkpoint cannot hold."""
+
+    def __init__(self, thing: Any) -> None:
+        super().__init__(type(thing).__name__)
+        self.thing = thing
+
+
+class Encoder:
+    """Its `records` belong to all the codes that it has given."""
+
+    def __init__(
+        self,
+        wanted: blocks.Wanted | None,
+        known: Callable[[Any], Any] = lambda thing: None,
+        dry: bool = False,
+    ) -> None:
+        """Without `wanted`, all arrays are inline. `known` gives the code of an object that is not to be copied.
+
+        A `dry` one only finds out what cannot be saved, and reads no array.
+        """
+        self.records: list[Any] = []
+        self.dry = dry
+        self._wanted, self._known = wanted, known
+        self._seen: dict[int, tuple[Any, Any]] = {}
+
+    def attempt(self, value: Any) -> Any:
+        """The value's code. If that raises `Unsavable`, no record is left of it."""
+        count = len(self.records)
+        try:
+            return self.code(value)
+        except (Unsavable, RecursionError) as error:
+            while len(self.records) > count:
+                self.records.pop()
+                self._seen.popitem()
+            raise (error if isinstance(error, Unsavable) else Unsavable(value)) from None
+
+    def code(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _AS_THEY_ARE:
+            return value
+        if kind is tuple:
+            return (codes.TUPLE, *map(self.code, value))
+        if found := self._seen.get(id(value)):
+            return found[0]
+        if name := _value_name(kind):
+            return codes.VALUE, name, self.all(codes.VALUES[name][1](value))
+        if (code := self._known(value)) is not None or (code := self._unchanging(value)) is not None:
+            return code
+        place = len(self.records)
+        self.records.append(None)
+        code = codes.NEW, place
+        self._seen[id(value)] = code, value
+        self.records[place] = self._record(value)
+        return code
+
+    def all(self, items: Iterable[Any]) -> list[Any]:
+        items = list(items)
+        return items if _AS_THEY_ARE.issuperset(map(type, items)) else list(map(self.code, items))
+
+    def content(self, thing: Any, names: list[bytes] | None = None) -> bytes | list[bytes]:
+        """Of an array or a tensor: its bytes, or its blocks' names."""
+        if self.dry:
+            return b""
+        data = blocks.flat(thing)
+        if self._wanted is None or len(data) < codes.INLINE:
+            return data.tobytes()
+        self._wanted.add(data, names := names or blocks.names(data), not isinstance(thing, np.ndarray))
+        return names
+
+    def _unchanging(self, value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, np.generic) and not value.dtype.hasobject:
+            return codes.SCALAR, _descr(value.dtype), value.tobytes()
+        if isinstance(value, enum.Enum):
+            return codes.MEMBER, self.code(kind), self.code(value.value)
+        if kind is frozenset:
+            return codes.FROZEN, self.all(value)
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return codes.NAMED_TUPLE, self.code(kind), self.all(value)
+        if isinstance(value, type) or (
+            kind is types.FunctionType and not is_installed(value.__code__.co_filename)
+        ):
+            if _imported(value.__module__, value.__qualname__) is not value:
+                raise Unsavable(value)
+            return codes.GLOBAL, value.__module__, value.__qualname__
+        return None
+
+    def _record(self, value: Any) -> Any:
+        kind = type(value)
+        match kinds.kind_of(kind):
+            case Kind.ARRAY if kind in (np.ndarray, np.memmap):
+                return self._array(value)
+            case Kind.TENSOR if is_dense(value):
+                return self._tensor(value)
+            case Kind.STREAM if kind.__module__.partition(".")[0] in ("numpy", "torch", "random"):
+                return codes.STREAM, *_stream_kind(value), self.code(streams.state(streams.of(value)))
+            case Kind.OBJECT if kinds.is_data_class(kind):
+                return self._object(value, kinds.container_of(kind))
+            case Kind.HANDLE | Kind.GENERATOR:
+                raise Unsavable(value)
+        try:
+            return codes.PICKLE, kinds.name_of(kind), pickle.dumps(value, 5)
+        except Exception:  # A `__reduce__` may raise anything.
+            raise Unsavable(value) from None
+
+    def _object(self, value: Any, base: type) -> Any:
+        held = {} if type(value) is base and base is not types.SimpleNamespace else dict(attributes(value))
+        items: Any = None
+        if issubclass(base, dict):
+            items = self.all(base.keys(value)), self.all(base.values(value))
+        elif issubclass(base, Collection):
+            items = self.all(base.__iter__(value))
+        extra = value.maxlen if base is deque else value.default_factory if base is defaultdict else None
+        return (
+            codes.OBJECT,
+            self.code(type(value)),
+            self.code(extra),
+            list(held),
+            self.all(held.values()),
+            items,
+        )
+
+    def _array(self, array: np.ndarray) -> Any:
+        base = array.base
+        if (
+            type(base) is np.ndarray
+            and base.flags.c_contiguous
+            and array.size
+            and self._is_worth_a_view(array)
+        ):
+            offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            return codes.VIEW, self.code(base), _descr(array.dtype), array.shape, array.strides, offset
+        if array.dtype == object:
+            return codes.OBJECTS, array.shape, self.all(array.flat)
+        if array.dtype.hasobject:
+            raise Unsavable(array)
+        return codes.ARRAY, _descr(array.dtype), array.shape, self.content(array)
+
+    def _is_worth_a_view(self, array: Any) -> bool:
+        """A small one of an array that nothing else has led to is a copy, as a row of a batch is."""
+        base = array.base
+        if array.dtype.hasobject or base.dtype.hasobject:
+            return False
+        return array.nbytes >= codes.INLINE or id(base) in self._seen or self._known(base) is not None
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        base = tensor._base
+        if (
+            base is not None
+            and not base.requires_grad
+            and base.is_contiguous()
+            and base.dtype == tensor.dtype
+        ):
+            offset = int(tensor.storage_offset()) - int(base.storage_offset())
+            return codes.TENSOR_VIEW, self.code(base), tuple(tensor.shape), tensor.stride(), offset
+        trained = tensor.requires_grad and tensor.is_leaf
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return (
+            codes.TENSOR,
+            *describe(tensor),
+            self.content(tensor),
+            tensor.device.type,
+            trained,
+            is_parameter,
+        )
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it has plain memory of its own."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return False
+    odd = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return not odd and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def describe(thing: Any) -> tuple[str, tuple[int, ...]]:
+    """The type of its numbers, and its shape."""
+    return str(thing.dtype), tuple(thing.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _descr(dtype: np.dtype[Any]) -> Any:
+    return dtype_to_descr(dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _value_name(kind: type) -> str | None:
+    return next((name for name, (base, _, _) in codes.VALUES.items() if issubclass(kind, base)), None)
+
+
+def _imported(module: str, name: str) -> Any:
+    return functools.reduce(
+        lambda found, part: getattr(found, part, None), name.split("."), sys.modules.get(module)
+    )
+
+
+def _stream_kind(stream: Any) -> tuple[str, str]:
+    if isinstance(stream, random.Random):
+        return "Random", ""
+    if isinstance(stream, torch._C.Generator):
+        return "torch", stream.device.type
+    if isinstance(stream, np.random.BitGenerator):
+        return "bits", type(stream).__name__
+    return type(stream).__name__, type(stream._bit_generator).__name__
