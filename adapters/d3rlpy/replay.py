@@ -83,7 +83,7 @@ class Episodes(Replay):
             store.append(episode, index)
 
 
-def _dump(original: Callable[..., None], buffer: Any, f: Any) -> None:
+def _dump(original: Callable[..., Any], buffer: Any, f: Any) -> Any:
     """The episodes that several ranks have, such as a dataset's, are there once."""
     session, own = Session.current(), [episode.serialize() for episode in buffer.episodes]
     if not session.distributed or session.disk.is_on_all_ranks(own):
@@ -96,4 +96,7 @@ def _dump(original: Callable[..., None], buffer: Any, f: Any) -> None:
         marks = list(map(fingerprint, found))
         episodes += [episode for episode, mark in zip(found, marks, strict=True) if mark not in seen]
         seen.update(marks)
-    return dump(list(map(Episode.deserialize, episodes)), f) if ranks else original(buffer, f)
+    if not ranks:  # The file is open already, so this rank's is its own.
+        return original(buffer, f)
+    dump(list(map(Episode.deserialize, episodes)), f)
+    return None

@@ -18,8 +18,9 @@ def install(patches: Patches) -> None:
     for kind in (SubprocVectorEnv, ShmemVectorEnv):
         session.data.reach_workers(kind, _call_workers)
     if hvdrl.size() > 1:
-        patches.wrap(ReplayBuffer, "sample_indices", partial(_sample_apart, session))
-        patches.wrap(VectorReplayBuffer, "sample_indices", partial(_sample_apart, session))
+        sample = partial(_sample_apart, session, [])
+        patches.wrap(ReplayBuffer, "sample_indices", sample)
+        patches.wrap(VectorReplayBuffer, "sample_indices", sample)
         patches.wrap(BaseVectorEnv, "seed", partial(_seed_workers, session))
         patches.wrap(BaseVectorEnv, "reset", partial(_reset_workers, session))
         patches.wrap(BaseCollector, "collect", partial(_act_apart, session))
@@ -52,10 +53,18 @@ def _call_workers(envs: Any, name: Any) -> list[Any] | None:
     return None if envs.is_closed or envs.is_async else [worker.get_env_attr(name) for worker in envs.workers]
 
 
-def _sample_apart(session: Session, original: Callable[..., Any], buffer: Any, batch_size: int | None) -> Any:
-    if batch_size and (seed := session.data.fresh_seed(buffer)) is not None:
-        buffer._random_state.seed(seed)
-    return original(buffer, batch_size)
+def _sample_apart(
+    session: Session, outer: list[Any], original: Callable[..., Any], buffer: Any, batch_size: int | None
+) -> Any:
+    """A buffer's parts are seeded with it, so that a checkpoint need only know of the whole."""
+    if batch_size and not outer and (seed := session.data.fresh_seed(buffer)) is not None:
+        for number, part in enumerate([buffer, *vars(buffer).get("buffers", ())]):
+            part._random_state.seed([seed, number])
+    outer.append(buffer)
+    try:
+        return original(buffer, batch_size)
+    finally:
+        outer.pop()
 
 
 def _seed_workers(session: Session, original: Callable[..., Any], envs: Any, seed: Any = None) -> Any:

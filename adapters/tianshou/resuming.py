@@ -84,10 +84,8 @@ class _Progress:
         collector, buffers = getattr(trainer.params, "training_collector", None), {}
         if collector is None:
             things["sampler"] = trainer._buffer._random_state
-            if (
-                seed := Session.current().data.fresh_seed(trainer._buffer)
-            ) is not None:  # Not after it is restored.
-                things["sampler"].seed(seed)
+            if loop.step:  # It gets the checkpoint's state, and must get no seed afterwards.
+                Session.current().data.fresh_seed(trainer._buffer)
         elif (normaliser := getattr(collector.env, "obs_rms", None)) is not None:
             things["obs_rms"] = normaliser
         if isinstance(trainer, OffPolicyTrainer):

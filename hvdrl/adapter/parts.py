@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hvdrl.adapter.episodes import shared_episodes
 from hvdrl.adapter.rollouts import Rollouts
@@ -122,7 +123,8 @@ class Data(_Part):
 
         A result is an episode's return, or a tuple that starts with it.
         """
-        return shared_episodes(world.group(), env, count, play, self._job.state.options.shard)
+        alike: Any = self._job.seeds.alike_envs if self._job.seeds else WeakIdKeyDictionary()
+        return shared_episodes(world.group(), env, count, play, self._job.state.options.shard, alike)
 
     def rank_seed(self, seed: Any) -> Any:
         """What a seed that the script gives should be on this rank, for a generator that hvdrl cannot reach."""

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from hvdrl.base.objects import module_of
+
 _SAMPLE_BYTES = 1 << 20
 _SAMPLE_ITEMS = 2048
 _DEPTH = 6
@@ -74,7 +76,7 @@ def table_columns(thing: Any, most: int = _SAMPLE_BYTES) -> list[np.ndarray] | N
 
     Where they have to be copied, only about so many bytes' worth of rows are.
     """
-    libraries = {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__} & _TABLES
+    libraries = {module_of(kind).partition(".")[0] for kind in type(thing).__mro__} & _TABLES
     if not libraries or not all(hasattr(type(thing), name) for name in ("__len__", "__array__")):
         return None
     if "pandas" in libraries:

@@ -36,9 +36,14 @@ def with_subclasses(kind: type) -> list[type]:
     return [kind, *(found for child in children for found in with_subclasses(child))]
 
 
+def module_of(kind: type) -> str:
+    """Its module's name. A class that SWIG has made has none."""
+    return str(getattr(kind, "__module__", "builtins"))
+
+
 def is_users(kind: type) -> bool:
     """Whether the class is the user's own, and not Python's or an installed library's."""
-    name = str(kind.__module__)
+    name = module_of(kind)
     file = getattr(sys.modules.get(name), "__file__", None)
     return name == "__main__" or (name not in sys.builtin_module_names and not is_installed(file))
 
@@ -46,7 +51,7 @@ def is_users(kind: type) -> bool:
 def is_environment(kind: type) -> bool:
     """Whether it has a `reset` and a `step`, and is no optimizer or scheduler."""
     bases = kind.__mro__
-    steps_weights = any(str(base.__module__).startswith("torch.optim.") for base in bases)
+    steps_weights = any(module_of(base).startswith("torch.optim.") for base in bases)
     return not steps_weights and all(any(name in vars(base) for base in bases) for name in ENVIRONMENT_USES)
 
 

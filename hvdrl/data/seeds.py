@@ -47,8 +47,10 @@ class Seeds:
         self._state = state
         self._held: list[Stream] | None = None  # During a pause: the streams that were seeded alike.
         self._seeded_vector_envs: set[int] = set()
-        self._fresh = WeakIdKeyDictionary()
+        self.fresh_owners = WeakIdKeyDictionary()
         self.fresh_count = 0
+        self.alike_envs = WeakIdKeyDictionary()
+        """The environments whose evaluation has given all ranks the same results."""
         self.draws: Counter[int] = Counter()
         ledger.add(streams.global_streams())
         own = (ledger.lead(), _entropy(), time.time_ns()) if group.rank == 0 else None
@@ -66,7 +68,7 @@ class Seeds:
         ledger.add([*(() if self._searched else streams.existing()), *found])
         ledger.part(self._group.rank)
         self._held, self.fresh_count, self._searched = None, 0, True
-        self._fresh.clear()
+        self.fresh_owners.clear()
         self.given.forget_training()
 
     def compare(self) -> None:
@@ -159,21 +161,12 @@ class Seeds:
         It is given once per owner and training, and only where those generators should differ from rank 0's.
         It follows from torch's stream, which a script has to seed anyway if it is to repeat itself.
         """
-        if not (self.apart and self._group.rank) or self.in_child or owner in self._fresh:
+        if not (self.apart and self._group.rank) or self.in_child or owner in self.fresh_owners:
             return None
-        self._fresh[owner] = True
+        self.fresh_owners[owner] = True
         self.fresh_count += 1
         origin = streams.name_of(ledger.common(torch.default_generator))
         return derive([origin, self.fresh_count], self._group.rank, 31)
-
-    def freshened(self) -> list[Any]:
-        """The owners that have had their `fresh` seed."""
-        return list(self._fresh)
-
-    def note_freshened(self, owners: Iterable[Any]) -> None:
-        """A checkpoint has given them the state that followed from it."""
-        for owner in owners:
-            self._fresh[owner] = True
 
     def unseeded(self) -> int:
         """A seed in place of none, which is the same on every rank."""

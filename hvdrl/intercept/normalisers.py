@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from hvdrl.base.frames import in_script
-from hvdrl.base.objects import ENVIRONMENT_USES, WeakById, is_environment, is_users
+from hvdrl.base.objects import ENVIRONMENT_USES, WeakById, is_environment, is_users, module_of
 from hvdrl.base.patches import Patches
 from hvdrl.host import cuda
 from hvdrl.host.workers import Workers
@@ -143,4 +143,4 @@ def _follow_in_worker(env: object) -> None:
 
 
 def _is_own(kind: type) -> bool:
-    return not str(kind.__module__).startswith(("torch.", "builtins", "abc", "typing", "collections"))
+    return not module_of(kind).startswith(("torch.", "builtins", "abc", "typing", "collections"))

@@ -1,9 +1,13 @@
 """The job's own counters in a checkpoint. The keys are part of the format, and the attributes may change."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from hvdrl.base.state import JobState
 from hvdrl.data.seeds import Seeds
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
+from hvdrl.resume.script import Notes
 from hvdrl.resume.states import Attributes
 from hvdrl.sync.engine import Engine
 
@@ -29,3 +33,26 @@ def stored(
         counters["run"] = Attributes(training, {"next_steps": "next_steps"})
         counters["axis"] = Attributes(training, {"logged_step": "logged_step", "by_turns": "by_turns"})
     return counters
+
+
+def notes(engine: Engine | None, seeds: Seeds | None) -> Notes:
+    """What the job knows of some of the script's objects."""
+    found = {name: list(owners.items()) for name, owners in _noted(seeds).items()}
+    return found | {"remotes": engine.replicas.statistics.remote_bases() if engine else []}
+
+
+def take_notes(stored: Notes, things: Mapping[str, Any], engine: Engine | None, seeds: Seeds | None) -> None:
+    """A collective. A checkpoint has been loaded into these things."""
+    for name, owners in _noted(seeds).items():
+        for owner, value in stored.get(name, ()):
+            owners[owner] = value
+    if engine:
+        statistics = engine.replicas.statistics
+        statistics.track(things)
+        statistics.rebase(things)
+        for envs, bases in stored.get("remotes", ()):
+            statistics.resume_remotes(envs, bases)
+
+
+def _noted(seeds: Seeds | None) -> dict[str, Any]:
+    return {"seeded": seeds.fresh_owners, "alike": seeds.alike_envs} if seeds else {}

@@ -40,6 +40,7 @@ from hvdrl.report.run import SpooledRun
 from hvdrl.report.verdict import Scale
 from hvdrl.resume.checkpoints import Checkpoints
 from hvdrl.resume.loop import Hooks
+from hvdrl.resume.script import Notes
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.walk import Roots, stack_roots, visit, walk
@@ -78,9 +79,9 @@ class Job:
         self.loaders: Loaders | None = None
         hooks = Hooks(
             self._start_loop,
-            self.check,
+            self._check_for_saving,
             self._counters,
-            lambda: self.seeds.freshened() if self.seeds else [],
+            lambda: counters.notes(self.engine, self.seeds),
             self._restored,
             self._resumed,
             self.reports.summary,
@@ -260,20 +261,24 @@ class Job:
     def _counters(self) -> Mapping[str, Any]:
         return counters.stored(self.state, self.reports, self.engine, self.seeds)
 
+    def _check_for_saving(self) -> None:
+        if self.ranks:
+            self.ranks.statistics.spares_workers = True
+        try:
+            self.check()
+        finally:
+            if self.ranks:
+                self.ranks.statistics.spares_workers = False
+
     def _start_loop(self) -> None:
         """A collective. No stream may be set apart later, when it has taken a checkpoint's state."""
         if self.seeds and self.state.distributed:
             self.seeds.compare()
         self.start_training()
 
-    def _restored(self, things: Mapping[str, Any], seeded: Iterable[Any]) -> None:
-        if self.seeds:
-            self.seeds.note_freshened(seeded)
-        if self.engine:
-            self.engine.replicas.statistics.track(
-                found := self.find([*things.items(), *stack_roots()]) | dict(things)
-            )
-            self.engine.replicas.statistics.rebase(found)
+    def _restored(self, things: Mapping[str, Any], notes: Notes) -> None:
+        found = visit([*things.items(), *stack_roots()], self._registry.parts) if self.engine else {}
+        counters.take_notes(notes, found | dict(things), self.engine, self.seeds)
 
     def _resumed(self, step: int) -> None:
         self.run.tag("hvdrl.resumed_at_step", step)

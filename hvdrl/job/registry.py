@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from hvdrl.base.frames import package_of, user_frames
 from hvdrl.base.imports import Callback
 from hvdrl.base.messages import log, warn
+from hvdrl.base.objects import module_of
 from hvdrl.base.patches import Patches, Wrapper
 from hvdrl.errors import SetupError
 
@@ -162,4 +163,4 @@ def _names(entry: metadata.EntryPoint) -> set[str]:
 
 
 def _libraries_of(thing: object) -> set[str]:
-    return {str(kind.__module__).partition(".")[0] for kind in type(thing).__mro__}
+    return {module_of(kind).partition(".")[0] for kind in type(thing).__mro__}

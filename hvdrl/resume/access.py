@@ -58,7 +58,7 @@ def _write_struct(struct: Any, state: dict[str, Any]) -> None:
 
 
 def _write_emulator(ale: Any, state: Any) -> None:
-    kind = type(ale.cloneState())
+    kind: Any = type(ale.cloneState())
     (saved := kind.__new__(kind)).__setstate__(state)
     ale.restoreState(saved)
 
@@ -98,7 +98,9 @@ _BY_CLASS = {
     **dict.fromkeys(
         ["mujoco._structs.MjData", "mujoco._structs.MjModel"], Access(_read_struct, _write_struct)
     ),
-    "ale_py._ale_py.ALEInterface": Access(lambda ale: ale.cloneState(True).__getstate__(), _write_emulator),
+    "ale_py._ale_py.ALEInterface": Access(
+        lambda ale: ale.cloneState(include_rng=True).__getstate__(), _write_emulator
+    ),
     "hvdrl.resume.cycle.Cycle": _STATE_DICT,
     **dict.fromkeys(
         ["torch.utils.tensorboard.writer.SummaryWriter", "tensorboardX.writer.SummaryWriter"],

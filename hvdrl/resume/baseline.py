@@ -17,7 +17,7 @@ import torch
 from xxhash import xxh3_128
 
 from hvdrl.base.frames import is_installed
-from hvdrl.base.objects import attributes
+from hvdrl.base.objects import attributes, module_of
 from hvdrl.resume import access, blocks, kinds
 from hvdrl.resume.decoder import Gone
 from hvdrl.resume.encoder import describe, is_dense
@@ -30,7 +30,7 @@ MISSING: Any = object()
 
 _OF_TORCH = MODULE_INTERNALS - {"training", "_parameters", "_buffers", "_modules"}
 _UNSHOWN = ("_parameters", "_buffers", "_modules", "cell_contents")
-_access = functools.lru_cache(maxsize=4096)(access.of)
+_access = kinds.by_class(access.of)
 
 
 class Node:
@@ -137,7 +137,8 @@ class Baseline:
         if (
             node.kind is Kind.OPAQUE
             and node.mark is None
-            and type(thing).__module__ in ("builtins", "itertools")
+            and hasattr(thing, "__next__")
+            and module_of(type(thing)) in ("builtins", "itertools")
         ):
             node.kind, node.items = (
                 Kind.FIXED,

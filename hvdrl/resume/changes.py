@@ -17,7 +17,7 @@ ATTRIBUTE, REMOVAL, ITEM, ITEMS, CONTENT, WEIGHTS, STATE = "arilcws"
 """The kinds of changes, which are part of the format."""
 
 _LOADED = time.monotonic() - 3600
-_gradient = torch._C.TensorBase.grad.__get__  # type: ignore[attr-defined]
+_gradient = vars(torch._C.TensorBase)["grad"].__get__  # Past the property with which a job watches gradients.
 
 
 class Problem(NamedTuple):
@@ -55,6 +55,9 @@ class Changes:
         if id(thing) not in self._base.nodes or id(thing) in self._replaced:
             return None
         return codes.KNOWN, self._paths.setdefault(id(thing), len(self._paths))
+
+    def code(self, value: Any) -> Any:
+        return self._encoder.code(value)
 
     def as_stored(self) -> dict[str, Any]:
         lost = [self.known(node.thing) for node in self.lost.values()]

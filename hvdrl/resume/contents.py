@@ -14,7 +14,7 @@ from hvdrl.resume.logs import Logs
 from hvdrl.resume.replay import Replay, Share
 from hvdrl.resume.restoring import Restoring
 from hvdrl.resume.saved import Saved
-from hvdrl.resume.script import Script
+from hvdrl.resume.script import Notes, Script
 from hvdrl.resume.variables import Variables
 
 
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     gone: list[str]
     lost: list[Any]
     """The environments whose state could not be taken."""
-    seeded: list[Any]
+    notes: Notes
     dropped: int
     """Transitions that had no room."""
 
@@ -70,12 +70,12 @@ class Contents:
         )
 
     def read(
-        self, wanted: blocks.Wanted, counters: Mapping[str, Any], seeded: Sequence[Any], with_buffers: bool
+        self, wanted: blocks.Wanted, counters: Mapping[str, Any], notes: Notes, with_buffers: bool
     ) -> dict[str, Any]:
         """The rank's file."""
         return {
             "streams": self.script.detach("the streams", streams.Globals.read().as_stored(), wanted),
-            "script": self.script.read(wanted, seeded),
+            "script": self.script.read(wanted, notes),
             "states": self._detached(self._speakers(self.things), wanted),
             "counters": self._detached({**counters, **self._speakers(self._optional)}, wanted),
             "buffers": self._detached(self.buffers, wanted) if with_buffers else {},
@@ -97,9 +97,15 @@ class Contents:
         stored = saved.own["script"]
         restoring = Restoring(self.base, stored, saved.source)
         lost = self.script.write(restoring, stored, saved.source, fork_as)
-        self.logs.load_state_dict(saved.state(saved.own["files"]["logs"]) if fork_as is None else NO_FILES)
+        files = saved.state(saved.own["files"]["logs"]) if fork_as is None else NO_FILES
+        self.logs.load_state_dict(files)
         dropped = self._deal_queues(saved, restoring, rank, size) if saved.ranks != size else 0
-        return Outcome(restoring.gone, lost, restoring.things(stored["seeded"]), dropped)
+        return Outcome(
+            restoring.gone,
+            lost,
+            {name: restoring.things(own) for name, own in stored["notes"].items()},
+            dropped,
+        )
 
     def write_named(self, saved: Saved, rank: int, size: int, counters: Mapping[str, Any]) -> int:
         """The things that say what their state is. Returns how many transitions had no room."""
@@ -133,7 +139,9 @@ class Contents:
         found = {
             n: own for n, own in self.buffers.items() if isinstance(own, Replay) and n in saved.own["buffers"]
         }
-        first, last = (saved.of_rank(rank)["buffers"] if found else {} for rank in (0, saved.ranks - 1))
+        if not found:
+            return {}
+        first, last = (saved.of_rank(rank)["buffers"] for rank in (0, saved.ranks - 1))
         return {name: own for name, own in found.items() if saved.ranks == 1 or first[name] != last[name]}
 
     def _deal_queues(self, saved: Saved, own: Restoring, rank: int, size: int) -> int:
@@ -159,7 +167,7 @@ class Contents:
         gone = format1.write_records(counters.get(format1.RECORDS, {}), scopes, callbacks)
         logs = {name: np.frombuffer(data, np.uint8) for name, data in counters.get(format1.LOGS, {}).items()}
         self.logs.load_state_dict(NO_FILES | {"logs": logs})
-        return Outcome(gone, [], [], 0)
+        return Outcome(gone, [], {}, 0)
 
     def _detached(self, things: Mapping[str, Any], wanted: blocks.Wanted | None) -> dict[str, Any]:
         return {name: self.script.detach(name, thing.state_dict(), wanted) for name, thing in things.items()}

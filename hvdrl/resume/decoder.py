@@ -67,7 +67,7 @@ class Decoder:
                 return self._known(path)
             case codes.SCALAR, descr, data:
                 dtype = _numbers(descr)
-                return np.frombuffer(data, dtype)[0] if data else dtype.type()
+                return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
             case codes.VALUE, name, parts:
                 return codes.VALUES[name][2](*self.all(parts))
             case codes.FROZEN, items:

@@ -209,7 +209,7 @@ def _descr(dtype: np.dtype[Any]) -> Any:
     return dtype_to_descr(dtype)
 
 
-@functools.lru_cache(maxsize=4096)
+@kinds.by_class
 def _value_name(kind: type) -> str | None:
     return next((name for name, (base, _, _) in codes.VALUES.items() if issubclass(kind, base)), None)
 

@@ -78,7 +78,8 @@ def write_records(records: Mapping[str, Any], scopes: Mapping[str, Any], callbac
         else:
             function = key.split(":")[1] + " "
             ordered = sorted(
-                scopes.items(), key=lambda pair: (not pair[0].startswith(function), " " in pair[0])
+                scopes.items(),
+                key=lambda pair: (not pair[0].startswith(function), not pair[0].startswith("module ")),
             )
             owners = [scope for _, scope in ordered if root in scope.read()]
         try:
@@ -111,7 +112,7 @@ def _assign(scope: Any, root: str, steps: list[Any], value: Any) -> None:
     if isinstance(steps[-1], tuple):
         owner[steps[-1][0]] = value
     else:
-        vars(owner)[steps[-1]] = value
+        setattr(owner, steps[-1], value)
 
 
 def _unpickle(data: bytes, modules: tuple[str, ...], source: Source) -> Any:

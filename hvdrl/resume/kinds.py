@@ -7,8 +7,8 @@ import random
 import sys
 import types
 from collections import ChainMap, Counter, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from numpy.random._generator import Generator
 from numpy.random.mtrand import RandomState
 
 from hvdrl.base.frames import is_installed
-from hvdrl.base.objects import is_environment, is_users
+from hvdrl.base.objects import is_environment, is_users, module_of
+
+T = TypeVar("T")
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (defaultdict, OrderedDict, dict, list, deque, set, bytearray)
@@ -61,12 +63,17 @@ class Kind(enum.Enum):
     OPAQUE = "in compiled code, which may give it to pickle"
 
 
+def by_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers its answers, since a script may hold millions of objects."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
 def name_of(kind: Any) -> str:
     """With its module."""
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return f"{module_of(kind)}.{kind.__qualname__}"
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def kind_of(kind: type) -> Kind:
     """Of a class's instances."""
     if kind in PLAIN or issubclass(kind, (np.generic, enum.Enum, torch.dtype, torch.device, np.dtype, str)):
@@ -83,7 +90,9 @@ def kind_of(kind: type) -> Kind:
     ):
         if any(base in kind.__mro__ for base in bases):
             return found
-    package = str(kind.__module__).partition(".")[0]
+    if not hasattr(kind, "__module__") or kind.__name__ == "SwigPyObject":
+        return Kind.OPAQUE
+    package = module_of(kind).partition(".")[0]
     if package == "hvdrl" or any(f"{name_of(base)}.".startswith(_HANDLES) for base in kind.__mro__):
         return Kind.HANDLE
     if _is_standard(kind) and not _is_standard_data(kind):
@@ -93,7 +102,7 @@ def kind_of(kind: type) -> Kind:
     return Kind.HANDLE if (_closes(kind) and not is_environment(kind)) or _is_function(kind) else Kind.OPAQUE
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def container_of(kind: type) -> Any:
     """The built-in class whose instances hold all that this one's do. None if compiled code keeps more."""
     compiled = next(base for base in kind.__mro__ if base.__flags__ & _HEAP_TYPE == 0 or _has_own_new(base))
@@ -108,10 +117,10 @@ def is_data_class(kind: type) -> bool:
     return is_scripts(kind) or not acts
 
 
-@functools.lru_cache(maxsize=4096)
+@by_class
 def is_scripts(kind: type) -> bool:
     """Whether the class is of the user's own Python code."""
-    package = str(kind.__module__).partition(".")[0]
+    package = module_of(kind).partition(".")[0]
     file = getattr(sys.modules.get(package), "__file__", None)
     return is_users(kind) and package != "hvdrl" and not is_installed(file) and bool(container_of(kind))
 
@@ -134,7 +143,7 @@ def is_simulation(thing: object) -> bool:
 
 
 def _is_standard(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    return module_of(kind).partition(".")[0] in sys.stdlib_module_names
 
 
 def _is_standard_data(kind: type) -> bool:
@@ -151,4 +160,4 @@ def _closes(kind: type) -> bool:
 
 def _is_function(kind: type) -> bool:
     """Compiled functions, and torch's own compiled objects, such as a graph."""
-    return "__call__" in dir(kind) or str(kind.__module__) in ("torch", "torch._C")
+    return "__call__" in dir(kind) or module_of(kind) in ("torch", "torch._C")

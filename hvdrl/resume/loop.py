@@ -4,7 +4,7 @@ import json
 import math
 import os
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -18,10 +18,12 @@ from hvdrl.resume import blocks, codes, identity, settings, states
 from hvdrl.resume.command import command, is_this_command, shown
 from hvdrl.resume.contents import NO_FILES, Contents, Named, Outcome
 from hvdrl.resume.declared import Declared
+from hvdrl.resume.folder import Entry
 from hvdrl.resume.logs import Logs, Writes
 from hvdrl.resume.replay import Replay
 from hvdrl.resume.saved import SHARED, Saved, rank_file
 from hvdrl.resume.schedule import Schedule
+from hvdrl.resume.script import Notes
 from hvdrl.resume.signals import Signals
 from hvdrl.resume.storage import CheckpointStorage
 
@@ -38,10 +40,9 @@ class Hooks(NamedTuple):
     check: Callable[[], None]
     counters: Callable[[], Mapping[str, Any]]
     """With these, checks fall on the same steps and curves go on, as if the job had never ended."""
-    seeded: Callable[[], Sequence[Any]]
-    """The objects that have been given this rank's own seed, and must not get another."""
-    restored: Callable[[Mapping[str, Any], Sequence[Any]], None]
-    """It takes the script's objects, and those that were `seeded`."""
+    notes: Callable[[], Notes]
+    restored: Callable[[Mapping[str, Any], Notes], None]
+    """It takes the things that were named, and the `notes`."""
     resumed: Callable[[int], None]
     summary: Summary
     workers: Workers
@@ -133,6 +134,7 @@ class SavedLoop(Loop):
         self._contents: Contents | None = None
         self._layout: dict[str, str] = {}
         self._signals = Signals()
+        self._previous: Entry | None
         self._previous, is_signed = store.load(self._number) or (None, False)
         self._loaded, self._packs = None, blocks.Packs()
         self._lost: list[Any] | None = []
@@ -153,13 +155,13 @@ class SavedLoop(Loop):
         self._layout = states.layout(dict(pair for each in named.items() for pair in states.unfold(*each)))
         if (saved := self._loaded) is None:
             return
-        there, here = saved.shared["layout"], self._layout
+        there, at_start, here = saved.shared["layout"], saved.shared.get("layout_at_start"), self._layout
         self._refuse(
             "another model",
             (
                 f"{name}: {there.get(name, 'missing')} there, {here.get(name, 'missing')} here"
                 for name in {**there, **here}
-                if there.get(name) != here.get(name) and here.get(name) != "lazy"
+                if there.get(name) != here.get(name) and here.get(name) != "lazy" and here != at_start
                 if not (name in there and here.get(name) == "present")
             ),
         )
@@ -237,9 +239,10 @@ class SavedLoop(Loop):
             raise CheckpointError("An adapter has to call Loop.restore before the loop's first checkpoint.")
         self._hooks.check()  # So that no checkpoint is of ranks that have drifted apart.
         own = self._contents.read(
-            wanted, self._hooks.counters(), self._hooks.seeded(), options.checkpoint_buffers
+            wanted, self._hooks.counters(), self._hooks.notes(), options.checkpoint_buffers
         )
-        shared = {"step": step, "command": command(), "layout": self._layout, "settings": self.settings}
+        shared = {"step": step, "command": command(), "settings": self.settings}
+        shared |= {"layout": states.layout(self._contents.things), "layout_at_start": self._layout}
         common = {name: write() for name, write in self.writers.items()}
         common |= {
             SHARED: json.dumps(shared, indent=1).encode(),
@@ -261,9 +264,9 @@ class SavedLoop(Loop):
 
     def _load(self, saved: Saved, contents: Contents) -> None:
         rank, size = self._group.rank, self._group.size
-        outcome = Outcome([], [], [], 0) if self.replays_steps else self._load_script(saved, contents)
+        outcome = Outcome([], [], {}, 0) if self.replays_steps else self._load_script(saved, contents)
         dropped = outcome.dropped + contents.write_named(saved, rank, size, self._hooks.counters())
-        self._hooks.restored(contents.things | contents.base.roots, outcome.seeded)
+        self._hooks.restored(contents.things | contents.base.roots, outcome.notes)
         self._lost = None if saved.format == 1 else outcome.lost
         self._loaded = saved if self.replays_steps else None
         for buffer in contents.buffers.values() if self._lost is None or (self._lost and self.is_own) else ():

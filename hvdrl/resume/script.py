@@ -1,6 +1,6 @@
 """One loop's view of the script's objects: it finds what has changed, and puts that back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,9 @@ from hvdrl.resume.decoder import Decoder, Gone, Source
 from hvdrl.resume.encoder import Encoder, Unsavable
 from hvdrl.resume.kinds import Kind
 from hvdrl.resume.restoring import Restoring
+
+Notes = Mapping[str, list[tuple[Any, Any]]]
+"""By topic: some of the script's objects, each with plain data."""
 
 
 class Script:
@@ -43,8 +46,8 @@ class Script:
         """Raise if there is state that cannot be saved."""
         _require_none(Changes(self.base, None, dry=True).problems)
 
-    def read(self, wanted: blocks.Wanted, seeded: Sequence[Any]) -> dict[str, Any]:
-        """Of the objects that are `seeded`, it notes which they are."""
+    def read(self, wanted: blocks.Wanted, notes: Notes) -> dict[str, Any]:
+        """The `notes` on objects that the loop has made are left out."""
         found, workers = Changes(self.base, wanted), []
         _require_none(found.problems)
         for key, pids in self._pids.items():
@@ -54,8 +57,10 @@ class Script:
             if not (states and all(is_whole for _, is_whole in states)):
                 outermost = [each for each in node.lineage() if kinds.is_simulation(each.thing)] or [node]
                 found.lost[id(outermost[-1].thing)] = outermost[-1]
-        marked = list(filter(None, map(found.known, seeded)))
-        return {"workers": workers, "seeded": marked} | found.as_stored()
+        noted = {
+            name: [found.code(pair) for pair in own if found.known(pair[0])] for name, own in notes.items()
+        }
+        return {"workers": workers, "notes": noted} | found.as_stored()
 
     def write(
         self, restoring: Restoring, stored: Mapping[str, Any], source: Source, fork_as: int | None

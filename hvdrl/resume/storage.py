@@ -123,7 +123,7 @@ class CheckpointStorage:
         lacks = self.keeps and (entries[group.rank] or entry._replace(manifest={})).manifest != entry.manifest
         names = dict.fromkeys(checksums(entry.manifest), server)
         self._spread("be read", names, draft if lacks else None, entry.path)
-        self._on_each("be read", lambda: lacks and draft.commit(entry.manifest))
+        self._on_each("be read", partial(draft.commit, entry.manifest) if lacks else bool)
         is_signed = group.rank == 0 and trust.is_signed(
             _signed(entry.manifest), entry.manifest.get("signature", "")
         )

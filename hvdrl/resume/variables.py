@@ -35,14 +35,20 @@ def running(with_caller: bool) -> dict[str, Any]:
     """The script's, by function, and then by module. `with_caller` adds the loop's frame, even if installed."""
     frames = [frame for frame in user_frames() if package_of(frame) not in ("tqdm", "rich")]
     chosen = [frame for frame in frames if in_script(frame) or (with_caller and frame is frames[0])]
+    functions = [
+        (frame.f_code.co_name, Variables(frame)) for frame in chosen if frame.f_locals is not frame.f_globals
+    ]
+    modules = {id(frame.f_globals): frame.f_globals for frame in chosen}.values()
     found: dict[str, Any] = {}
     counts: Counter[str] = Counter()
-    for frame in (frame for frame in chosen if frame.f_locals is not frame.f_globals):
-        counts[name := frame.f_code.co_name] += 1
-        found[f"{name} {counts[name]}:"] = Variables(frame)
-    return found | {f"{frame.f_globals.get('__name__')}:": frame.f_globals for frame in chosen}
+    for name, scope in [*functions, *((f"module {names.get('__name__')}", names) for names in modules)]:
+        counts[name] += 1
+        found[f"{name} {counts[name]}:"] = scope
+    return found
 
 
 def _is_users(names: dict[str, Any]) -> bool:
     name, file = str(names.get("__name__")), names.get("__file__")
-    return name == "__main__" or not (name.partition(".")[0] == "hvdrl" or file is None or is_installed(file))
+    if str(getattr(names.get("__spec__"), "name", name)).partition(".")[0] == "hvdrl":
+        return False
+    return name == "__main__" or not (file is None or is_installed(file))

@@ -360,7 +360,8 @@ class Engine:
         """With what the script has built since the last step. It reads tensors, which a capture cannot."""
         if flags & NEWS:
             self.replicas.admit("share new modules", {})
-        self.reviews.before_step(None if self._looked_around else self._look_around())
+        things = None if self._looked_around else self._look_around()
+        self.reviews.before_step(things, self._state.steps - self.newest_optimizer_step)
 
     def _look_around(self) -> Mapping[str, Any]:
         """At the first step after a new optimizer, when the script has built all that it trains with."""

@@ -90,8 +90,11 @@ class Reviews:
         """The next step will be reviewed, as the first of a new optimizer is."""
         self._origin = self._due = self._walk_origin = self._walk_due = self._state.steps
 
-    def before_step(self, things: Mapping[str, Any] | None = None) -> None:
-        """A collective, though most steps need none. `things` are those of a visit that has just been made."""
+    def before_step(self, things: Mapping[str, Any] | None, age: int) -> None:
+        """A collective, though most steps need none. `things` are those of a visit that has just been made.
+
+        Workers are asked by the `age` of the newest optimizer alone, which is the same in a job that has resumed.
+        """
         steps = self._state.steps
         if self.untrained.following and self._sampled_at != steps:
             self._sampled_at = steps
@@ -100,6 +103,8 @@ class Reviews:
             self.restart()
         if self._asked or 0 <= self._due <= steps:
             self._review(things, at_check=False)
+        if age < _LAST and not age & (age + 1) and self._replicas.statistics.has_remotes:
+            self._replicas.statistics.merge()
 
     def at_check(self, ending: bool) -> None:
         """A collective. Afterwards the trained parameters are equal, and so is all that accumulates."""
@@ -136,7 +141,7 @@ class Reviews:
         registered = slots.registered(replicas.named_modules(), set(map(id, trained.values())))
         if untrained.review(registered, things if self._looks else None) or written:
             self._origin = steps
-        replicas.statistics.merge(sizes)
+        replicas.statistics.merge(sizes, in_workers=at_check)
         self._choose_riders(sizes)
         self._carried_at, self._is_held_back = -1, False
         self.carry()

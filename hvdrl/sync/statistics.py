@@ -49,6 +49,9 @@ class Statistics:
         self._tracked: dict[
             str, tuple[Callable[[], Any], Moments | None]
         ] = {}  # With what the ranks last agreed on.
+        self.spares_workers = False
+        """While it is set, those in workers are left as they are, so that a checkpoint changes no number."""
+        self.has_remotes = False
         self._rounds = 0
         self._riders: dict[str, MomentsRider] = {}
         self._moving: list[str] = []  # Those that have differed between the ranks, and can ride.
@@ -69,21 +72,23 @@ class Statistics:
                 own = ranks[self._group.rank][1][path]
                 agreed = all(own.equals(found[path]) for _, found in ranks.values())
                 self._tracked[f"{self._rounds}:{path}"] = reference(thing), own if agreed else None
+                self.has_remotes |= isinstance(thing, _Remote)
                 log.debug("normaliser: %s is merged exactly", path)
 
     def track_modules(self, modules: Iterable[tuple[str, object]]) -> None:
         """A collective."""
         self.track({path: module for path, module in modules if normalisers.is_normaliser(module)})
 
-    def merge(self, sizes: Set[int] = frozenset()) -> None:
+    def merge(self, sizes: Set[int] = frozenset(), in_workers: bool = True) -> None:
         """A collective. Those whose mean has one of the `sizes` take the leader's moments."""
+        in_workers = in_workers and not self.spares_workers
         for key, rider in self._riders.items():
             if key in self._tracked:
                 self._tracked[key] = self._tracked[key][0], rider.base()
         busy = {
             id(remote)
             for envs in list(self._remotes)
-            if self._remotes[envs] and not self._pull(envs)
+            if self._remotes[envs] and not (in_workers and self._pull(envs))
             for remote in self._remotes[envs].values()
         }
         busy |= local.ids()
@@ -107,7 +112,7 @@ class Statistics:
                 if moves and max(strikes) < _STRIKES and not isinstance(thing, _Remote):
                     self._moving.append(key)
         for envs, remotes in list(self._remotes.items()):
-            if remotes:
+            if remotes and in_workers:
                 self._workers.run(
                     envs, partial(_write_all, {key: normalisers.read(n) for key, n in remotes.items()})
                 )
@@ -132,6 +137,21 @@ class Statistics:
         for key, (ref, _) in self._tracked.items():
             if id(ref()) in ids:
                 self._agree(key, ref())
+
+    def remote_bases(self) -> list[tuple[Any, list[Any]]]:
+        """Each vector environment, with what the ranks last agreed on for the normalisers in its workers."""
+        bases = {id(ref()): base and tuple(base) for ref, base in self._tracked.values()}
+        return [
+            (envs, [bases.get(id(own)) for own in found.values()]) for envs, found in self._remotes.items()
+        ]
+
+    def resume_remotes(self, envs: Any, bases: Sequence[Any]) -> None:
+        """Its workers hold a checkpoint's numbers, which have not been merged since those bases."""
+        keys = {id(ref()): key for key, (ref, _) in self._tracked.items()}
+        for remote, base in zip(self._remotes.get(envs, {}).values(), bases, strict=False):
+            if base and id(remote) in keys:
+                self._tracked[keys[id(remote)]] = reference(remote), Moments(*base)
+                self._histories[remote] = _History(Moments(*base))
 
     def note_parting(self, things: Mapping[str, Any]) -> None:
         for _, thing in self._among(things):

@@ -14,7 +14,7 @@ from numpy.random._generator import Generator
 from numpy.random.mtrand import RandomState
 
 from hvdrl.base.frames import in_script, user_frames
-from hvdrl.base.objects import attributes
+from hvdrl.base.objects import attributes, module_of
 from hvdrl.sync.normalisers import is_normaliser
 
 Roots = Iterable[tuple[str, Any]]
@@ -140,7 +140,7 @@ def _children(thing: Any) -> Iterator[tuple[str, Any]]:
 
 def _is_leaf(thing: object) -> bool:
     kind = type(thing)  # Not isinstance, which would wake lazy proxies.
-    return issubclass(kind, _LEAVES) or str(kind.__module__).partition(".")[0] in _OPAQUE
+    return issubclass(kind, _LEAVES) or module_of(kind).partition(".")[0] in _OPAQUE
 
 
 def _is_data(items: Sequence[Any], keys: Iterable[Any] = ()) -> bool:

@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import click
+from xxhash import xxh3_128
 
 from tests.resume.support import saved_steps
 from tests.support.processes import ROOT, Launch, hvdrl_run, write_script
@@ -46,19 +47,31 @@ epochs = -(-int(os.environ["STEPS"]) // 7)
 cql.run_training(OfflineTrainerParams(buffer=buffer, max_epochs=epochs, epoch_num_steps=7, batch_size=8, verbose=False))
 print(zlib.crc32(torch.nn.utils.parameters_to_vector(cql.parameters()).detach().numpy()))
 """
-SCRIPTS = {"an own loop": SCRIPT, "Tianshou": TIANSHOU}
+ONLINE = """
+import os, pathlib, zlib, torch, hvdrl
+from stable_baselines3 import SAC
+from stable_baselines3.common.env_util import make_vec_env
+envs = make_vec_env("Hopper-v5", 2, seed=0)
+model = SAC("MlpPolicy", envs, buffer_size=500, learning_starts=20, batch_size=8, seed=0)
+pathlib.Path(f"{hvdrl.rank()}.pid").write_text(str(os.getpid()))
+hvdrl.barrier()
+pathlib.Path("started").touch()
+model.learn(int(os.environ["STEPS"]))
+print(zlib.crc32(model.policy.parameters_to_vector()), zlib.crc32(model.replay_buffer.observations))
+"""
+SCRIPTS = {"an own loop": SCRIPT, "Tianshou": TIANSHOU, "online SAC": ONLINE}
 
 
 def whole_steps(saved):
     """Checks each file against its manifest, without hvdrl's own reader."""
     for path in saved.glob("loop*"):
-        listed = json.loads((path / "manifest.json").read_text())["sha256"]
-        assert listed == {
-            file.name: hashlib.sha256(file.read_bytes()).hexdigest()
+        manifest = json.loads((path / "manifest.json").read_text())
+        assert manifest["sha256"] | manifest["xxh128"] == {
+            file.name: (xxh3_128 if file.suffix == ".pack" else hashlib.sha256)(file.read_bytes()).hexdigest()
             for file in path.iterdir()
             if file.name != "manifest.json"
         }
-        assert sorted(listed) == ["loop.json", "rank0.pt", "rank1.pt", "shared.pt"]
+        assert sorted(manifest["sha256"]) == ["loop.json", "rank0.state", "rank1.state", "shared.json"]
     return saved_steps(saved)
 
 
@@ -96,7 +109,7 @@ def run(folder, kills, seed, source=SCRIPT):
 
 
 @click.command()
-@click.option("--kills", default=50)
+@click.option("--kills", default=60)
 @click.option("--seed", default=0)
 def main(kills, seed):
     for name, source in SCRIPTS.items():

@@ -43,7 +43,7 @@ class Agent:
     built = 0
 
     def __init__(self):
-        self.net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        self.net = nn.Sequential(nn.Linear(2, 3), nn.Dropout(), nn.Linear(3, 1))
         self.target, self.late = copy.deepcopy(self.net), hvdrl.local(nn.LazyLinear(2))
         self.optimizer = torch.optim.Adam(self.net.parameters(), 0.1)
         self.memory, self.table = deque(maxlen=3), np.zeros((700, 2))

@@ -1,50 +1,127 @@
-"""State survives a checkpoint's encoding, and no file's code is run."""
+"""Values survive a checkpoint's encoding, and a stranger's checkpoint runs no code."""
 
+import datetime
 import io
+import itertools
 import os
 import pickle
 import random
-from collections import Counter, deque
+import subprocess
+import tempfile
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from hvdrl.resume import encoding
+import hvdrl
+from hvdrl.resume import blocks, codes, format1, replay
+from hvdrl.resume.decoder import Decoder, Source
+from hvdrl.resume.encoder import Encoder
+from hvdrl.resume.states import Pickled
+from tests.resume.support import moved
+
+FOREIGN = Source("theirs", blocks.Stored(), trusted=False)
 
 
 def value(draw, depth):
-    shape = [draw.randrange(3) for _ in range(draw.randrange(3))]
+    shape = [draw.choice([0, 1, 2, 30]) for _ in range(draw.randrange(3))]
     numbers = np.random.default_rng(draw.randrange(99)).normal(size=shape) * 9
     leaves = [
-        *(None, True, draw.getrandbits(128), draw.random(), "ü\0", draw.randbytes(draw.randrange(4))),
-        *(np.asarray(numbers).astype(kind).T for kind in ("f2", ">f8", "i8", "?", "U3", object)),
+        *(None, True, draw.getrandbits(128), draw.random(), "ü\0", draw.randbytes(draw.randrange(4)), 1j),
+        *(np.asarray(numbers).astype(kind).T for kind in ("f2", ">f8", "i8", "?", "U3", object, "i2,f4")),
+        *(np.float32(draw.random()), np.str_(""), torch.tensor(numbers).bfloat16(), torch.arange(9)[1::4]),
         *(
-            np.float32(draw.random()),
-            torch.tensor(numbers).bfloat16(),
-            torch.arange(9)[::4],
             torch.Size(shape),
+            torch.half,
+            np.dtype("u1"),
+            range(1, 9, 2),
+            Path("a b"),
+            datetime.date(2020, 1, 2),
         ),
+        *(torch.nn.Parameter(torch.ones(2)), torch.distributions.Normal(0.0, 1.0), bytearray(b"ab")),
     ]
     if not depth:
         return draw.choice(leaves)
     items = [value(draw, draw.randrange(depth)) for _ in range(draw.randrange(4))]
-    keyed = {(number, "array"): item for number, item in enumerate(items)}
-    return draw.choice(
-        [items, tuple(items), ("array", *items), deque(items, 5), keyed, Counter(shape), set(shape)]
+    keyed = {(number, "@"): item for number, item in enumerate(items)}
+    mappings = [keyed, OrderedDict(keyed), defaultdict(list, keyed), Counter(shape)]
+    return draw.choice([items, tuple(items), ("@", *items), deque(items, 5), frozenset(shape[:1]), *mappings])
+
+
+def through_a_file(original, folder):
+    wanted, pack = blocks.Wanted(), folder / "one.pack"
+    encoder = Encoder(wanted)
+    code, records = codes.loads(codes.dumps((encoder.attempt(original), encoder.records)))
+    pack.write_bytes(b"".join(map(bytes, blocks.Packs().advance(wanted, pack.name)[1])))
+    return Decoder(records, FOREIGN._replace(stored=blocks.Stored([pack] * bool(wanted.new))), None).value(
+        code
     )
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_values_come_back_as_they_were(seed):
+def test_values_come_back_as_they_were(seed, tmp_path):
     draw = random.Random(seed)
     for _ in range(40):
         original = value(draw, 3)
-        assert repr(encoding.loads(encoding.dumps(original))) == repr(original)
+        assert repr(through_a_file(original, tmp_path)) == repr(original)
 
 
-def test_a_view_does_not_bring_its_whole_storage():
-    assert len(encoding.dumps(torch.zeros(100_000)[:2])) < 5000
+def test_views_and_cycles_stay_what_they_were(tmp_path):
+    table, tensor, ring = np.arange(4000.0), torch.zeros(6), []
+    ring.append(ring)
+    table, half, tensor, row, ring = through_a_file(
+        [table, table[2000:], tensor, tensor[2:4], ring], tmp_path
+    )
+    half[0] = row[0] = -1
+    assert (table[2000], tensor[2].item(), ring[0] is ring) == (-1, -1, True)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [(codes.PICKLE, "posix.mkdir", b"cposix\nmkdir\n(Vmade\ntR.")],
+        [
+            (
+                codes.OBJECT,
+                (codes.GLOBAL, "collections", "defaultdict"),
+                (codes.GLOBAL, "os", "abort"),
+                [],
+                [],
+                ([], []),
+            )
+        ],
+        [(codes.OBJECT, (codes.GLOBAL, subprocess.__name__, "Popen"), None, [], [], None)],
+        [
+            (
+                codes.OBJECT,
+                (codes.GLOBAL, tempfile.__name__, "_TemporaryFileCloser"),
+                None,
+                ["name"],
+                ["x"],
+                None,
+            )
+        ],
+        [
+            (
+                codes.OBJECT,
+                (codes.GLOBAL, "builtins", "list"),
+                None,
+                [],
+                [],
+                [(codes.GLOBAL, "builtins", "eval")],
+            )
+        ],
+    ],
+)
+def test_a_strangers_record_that_could_run_code_is_refused_by_name(records, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(
+        hvdrl.CheckpointError, match=r"holds a \w+\.\w+, and loading that runs code.*trust_checkpoints"
+    ):
+        Decoder(records, FOREIGN, None).value((codes.NEW, 0))
+    assert not os.listdir()
 
 
 def test_pickled_code_is_not_run(tmp_path):
@@ -52,7 +129,48 @@ def test_pickled_code_is_not_run(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "made"),)
 
-    torch.save(MakesAFolder(), data := io.BytesIO())
-    with pytest.raises(pickle.UnpicklingError):
-        encoding.loads(data.getvalue())
+    with pytest.raises(pickle.UnpicklingError, match=r"posix\.mkdir"):
+        codes.loads(pickle.dumps(MakesAFolder()))
+    torch.save(MakesAFolder(), data := io.BytesIO(), pickle_protocol=4)
+    with pytest.raises(hvdrl.CheckpointError, match=r"posix\.mkdir"):
+        format1.write(Pickled(dict, print, ("tianshou.data",)), {"pickle": data.getvalue()}, FOREIGN)
     assert not (tmp_path / "made").exists()
+
+
+def test_a_pickle_loads_only_for_the_user_who_wrote_it(folder, monkeypatch):
+    def loop():
+        ticket = itertools.count()
+        for _ in hvdrl.resumable(3):
+            next(ticket)
+        return next(ticket)
+
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HVDRL_TRACKING", "no")
+    assert (
+        hvdrl.distribute(loop, checkpoint_dir="0")()
+        == hvdrl.distribute(loop, checkpoint_dir=moved("0", "1"))()
+        == 3
+    )
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "another user"))
+    with pytest.raises(hvdrl.CheckpointError, match=r"holds a itertools\.count"):
+        hvdrl.distribute(loop, checkpoint_dir=moved("1", "2"))()
+    assert hvdrl.distribute(loop, checkpoint_dir=moved("2", "3"), trust_checkpoints=True)() == 3
+    assert (folder / "another user/hvdrl/checkpoint-key").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dealing_gives_each_transition_to_one_rank_and_drops_only_the_oldest(seed):
+    draw = random.Random(seed)
+    before, size = draw.randint(1, 7), draw.randint(1, 7)
+    held = [[(rank, age) for age in range(draw.randrange(30))] for rank in range(before)]
+    dealt = [
+        [
+            replay.Share(held[old], start, end).of(held[old])
+            for old, start, end in replay.sources(rank, size, before)
+        ]
+        for rank in range(size)
+    ]
+    assert [row for parts in dealt for part in parts for row in part] == [row for own in held for row in own]
+    kept = replay.Replay.newest(dealt[0], room := draw.randrange(1, 40))
+    assert sum(map(len, kept)) == min(room, sum(map(len, dealt[0])))
+    assert all(any(part[-len(own) :] == own for part in dealt[0]) for own in kept)

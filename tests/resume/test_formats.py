@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
-from hvdrl.resume import encoding
+from hvdrl.resume import blocks, codes
+from hvdrl.resume.decoder import Source
+from hvdrl.resume.script import attach
 from tests.support.processes import ROOT, hvdrl_run
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -22,22 +24,29 @@ def test_format_1(launch, folder, ranks):
     assert json.loads(ended.out) == [own | {"next draws": held[0]["next draws"]} for own in held[:ranks]]
 
 
-def test_a_new_checkpoint_has_format_1s_keys(launch, folder):
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["format1_second", "format2"])
+def test_records_logs_and_libraries_buffers(launch, folder, name):
+    """`train.py` writes what it holds. `held.json` is what it wrote on two ranks when it wrote `saved`."""
+    shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
+    ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saved", "train.py")
+    assert (ended.code, ended.err.count("resumed "), "no longer has" in ended.err) == (0, 3, False), ended
+    assert json.loads((folder / "found.json").read_text()) == json.loads((folder / "held.json").read_text())
+
+
+def test_a_new_checkpoint_has_format_2s_keys(launch, folder):
     """So a rename in the code cannot change them unseen."""
+
+    def keys(saved):
+        own = codes.loads(max(saved.glob("loop1-*/rank0.state")).read_bytes())
+        source = Source("", blocks.Stored(), trusted=False)
+        counters = {name: sorted(attach(state, source, None)) for name, state in own["counters"].items()}
+        return sorted(own), sorted(own["script"]), counters
+
     shutil.copy(FIXTURES / "format1/train.py", folder)
     ended = launch(*hvdrl_run(2), "--checkpoint-dir", "saved", "train.py", tracking=True)
     assert ended.code == 0, ended
-    own = encoding.loads(max(folder.glob("saved/*/rank0.pt")).read_bytes())
-    assert {name: sorted(state) for name, state in own["counters"].items()} == {
-        "job": ["steps"],
-        "turns": ["turns"],
-        "axis": ["by_turns", "logged_step"],
-        "engine": ["built_at"],
-        "untrained": ["merged"],
-        "episodes": ["total_episodes", "total_steps"],
-        "speed": ["samples_seen"],
-        "run": ["next_steps"],
-    }
-    released = encoding.loads(max(FIXTURES.glob("format1/saved/*/rank0.pt")).read_bytes())
-    assert (own.keys(), own["counters"]["job"]) == (released.keys(), released["counters"]["job"])
-    assert list(map(type, own["streams"])) == list(map(type, released["streams"]))
+    *parts, counters = keys(folder / "saved")
+    *released_parts, released = keys(FIXTURES / "format2/saved")
+    tracked = {"run": ["next_steps"], "axis": ["by_turns", "logged_step"]}
+    assert (parts, counters) == (released_parts, released | tracked)
