@@ -115,8 +115,8 @@ TAGS = _or_none(Kind("a dictionary, or pairs such as 'team=rl,task=maze'", _tags
 _GOAL = Kind("a metric's name, with 'min:' before it if less is better", _goal, keeps_case=True)
 _SHARE = Kind("a share between 0 and 1, such as 0.6 or '60%'", _share)
 _SCALE = Kind(
-    "'none', 'linear', 'sqrt' or a number above 0",
-    lambda text: text if text in ("none", "linear", "sqrt") else _positive(text),
+    "'auto', 'none', 'linear', 'sqrt' or a number above 0",
+    lambda text: text if text in ("auto", "none", "linear", "sqrt") else _positive(text),
 )
 
 
@@ -129,14 +129,9 @@ class Options:
     """The options' values. `docs/options.md` describes each."""
 
     batch: str = _option(
-        "per_rank", _choice("per_rank", "split"), "Keep the configured batch on each rank, or divide it."
+        "per_rank", _choice("per_rank", "split"), "Give each rank the whole training, or divide it."
     )
-    timesteps: str = _option(
-        "per_rank",
-        _choice("per_rank", "split"),
-        "Take the configured environment steps on each rank, or divide them.",
-    )
-    lr_scale: str | float = _option("none", _SCALE, "Multiply learning rates when there are several ranks.")
+    lr_scale: str | float = _option("auto", _SCALE, "Multiply learning rates when there are several ranks.")
     shard: bool = _option(True, SWITCH, "Give each rank its own part of a dataset that all ranks hold.")
     transport: str = _option(
         "auto", _choice("auto", "horovod", "nccl", "host"), "What carries the gradients."
@@ -169,7 +164,7 @@ class Options:
         None, _or_none(_GOAL), "Attach the best model, by this metric, to the run."
     )
 
-    sooner: bool = _option(False, SWITCH, "Reach the result of one process in 1/N of its steps.")
+    sooner: bool = _option(False, SWITCH, "Retune the training to take 1/N of its steps.")
     rollout_quorum: float | None = _option(
         None, _or_none(_SHARE), "End an on-policy rollout once this share of the ranks has finished it."
     )
@@ -179,11 +174,16 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        for name in ("batch", "timesteps"):
-            if self.sooner and getattr(self, name) == "split":
+        for name in ("sooner", "rollout_quorum"):
+            if self.splits and getattr(self, name):
                 raise ValueError(
-                    f"sooner and {name}='split' both divide the work, so it would be divided twice. Leave one out."
+                    f"{name} changes the training, and batch='split' keeps it that of one process. Leave one out."
                 )
+
+    @property
+    def splits(self) -> bool:
+        """Whether the ranks divide one process's training among them."""
+        return self.batch == "split"
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Options":
@@ -194,6 +194,8 @@ class Options:
                 continue
             if name in FIELDS:
                 values[name] = _parse(name, text, variable)
+            elif name == "timesteps":
+                raise ValueError(f"{variable} is no option any more. {PREFIX}BATCH=split divides a training.")
             elif nearest := _nearest(name, FIELDS):
                 raise ValueError(
                     f"{variable} is not an hvdrl option. Did you mean {PREFIX}{nearest.upper()}?"
@@ -205,7 +207,7 @@ class Options:
         return cls(**values)
 
     def lr_factor(self, ranks: int) -> float:
-        named = {"none": 1.0, "linear": float(ranks), "sqrt": math.sqrt(ranks)}
+        named = {"auto": 1.0, "none": 1.0, "linear": float(ranks), "sqrt": math.sqrt(ranks)}
         return named[self.lr_scale] if isinstance(self.lr_scale, str) else self.lr_scale
 
 

@@ -11,7 +11,7 @@ from d3rlpy.algos.transformer.torch import DiscreteDecisionTransformerImpl
 
 import hvdrl
 from hvdrl.adapter import Patches, Session, user_frames, warn
-from hvdrl.adapters.d3rlpy import datasets, evaluators, pacing, resuming, speedups
+from hvdrl.adapters.d3rlpy import datasets, evaluators, pacing, resuming, speedups, splitting
 from hvdrl.adapters.d3rlpy.learnable import Algo, require_supported
 from hvdrl.adapters.d3rlpy.logs import Logs
 
@@ -27,6 +27,7 @@ def install(patches: Patches, logs: Logs) -> None:
     if hvdrl.size() > 1:
         speedups.install(patches)
         evaluators.install(patches)
+        splitting.install(patches)
         patches.wrap(DiscreteDecisionTransformerImpl, "inner_update", _agree_on_tokens)
 
 

@@ -34,10 +34,6 @@ def _fit_online(logs: Logs, original: Callable[..., None], algo: Algo, /, *a: An
     if buffer is None:
         buffer = create_fifo_replay_buffer(_DEFAULT_CAPACITY, env=given["env"])
     given["buffer"] = _RankBuffer(buffer, algo.batch_size, session.work.batch_size(algo.batch_size))
-    # Whole epochs stay whole, so that the last one is still evaluated and saved.
-    epochs, rest = divmod(given["n_steps"], given["n_steps_per_epoch"])
-    given["n_steps_per_epoch"] = session.work.env_steps(given["n_steps_per_epoch"])
-    given["n_steps"] = epochs * given["n_steps_per_epoch"] + session.work.env_steps(rest)
     with session.model.training_call(), pacing.paced(algo, given) as pace:
         pace.scale_buffer(buffer)
         logs.count_on(algo, pace.axis)
@@ -64,11 +60,11 @@ class _RankBuffer:
 
     @property
     def transition_count(self) -> int:
-        """The loop updates once this passes the batch size, so it is that of the emptiest rank."""
+        """The loop updates once this passes the batch size, so it is the emptiest rank's, or the sum in a split."""
         if self._least <= self._needed:
-            self._least = min(
-                Session.current().group.gather("fill the buffers", self._buffer.transition_count).values()
-            )
+            session = Session.current()
+            counts = session.group.gather("fill the buffers", self._buffer.transition_count).values()
+            self._least = sum(counts) if session.work.splits and min(counts) else min(counts)
         return self._least
 
     def sample_transition_batch(self, batch_size: int) -> Any:

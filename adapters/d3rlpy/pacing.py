@@ -1,4 +1,4 @@
-"""`sooner`: d3rlpy's loop takes a rank's own steps, while its logs, files and callbacks count the script's."""
+"""Where steps are shared out, d3rlpy's loop takes a rank's own, while logs, files and callbacks count the script's."""
 
 import weakref
 from collections import deque
@@ -37,6 +37,8 @@ class Pacing:
                 fifo._limit, fifo._transitions = limit, deque(fifo._transitions, limit)
 
     def update(self, original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
+        if not self.sooner.retunes:
+            return original(algo, batch)
         if not self._scaled:  # Only now is it sure that the networks have been built.
             self._scaled = True
             self._scale_impl(algo.impl)
@@ -49,14 +51,16 @@ class Pacing:
     def _scale_arguments(self, given: dict[str, Any]) -> None:
         sooner, online = self.sooner, "env" in given
         sooner.require_whole("n_steps", given["n_steps"])
+        self._whole_steps = given["n_steps"]
         axis = self.axis = sooner.epoch("n_steps_per_epoch", given["n_steps_per_epoch"])
         steps = axis.to_own(given["n_steps"]) if online else given["n_steps"] // axis.whole * axis.own
         sooner.show("n_steps", given["n_steps"], steps)
         given.update(n_steps=steps, n_steps_per_epoch=axis.own)
         by_steps = getattr(given.get("logging_strategy"), "value", None) == "steps"
-        for name in ("update_start_step", "random_steps", *["logging_steps"] * by_steps):
-            if name in given:
-                given[name] = sooner.count(name, given[name])
+        if online:
+            self._count_online(given, axis)
+        elif by_steps:
+            given["logging_steps"] = sooner.count("logging_steps", given["logging_steps"])
         if given.get("explorer"):
             given["explorer"] = _Explorer(given["explorer"], axis)
         if own := given.get("callback"):
@@ -65,6 +69,27 @@ class Pacing:
             given["epoch_callback"] = wraps(own, (), ())(
                 lambda algo, epoch, step: own(algo, epoch, axis.to_whole(step))
             )
+
+    def _count_online(self, given: dict[str, Any], axis: Axis) -> None:
+        """The loop comes to its update at each of the rank's steps, and is told there what is due."""
+        start, every, count = given["update_start_step"], given["update_interval"], given["n_updates"]
+        logs = given.get("logging_steps", 1)
+        own_start, whole = self.sooner.count("update_start_step", start), self._whole_steps
+        self.sooner.require_whole("logging_steps", logs)
+
+        def due(step: int) -> list[int]:
+            return [at for at in axis.passed(step) if start < at <= whole and at % every == 0]
+
+        def updates(step: int) -> int:
+            return count * (step % every == 0 if self.sooner.retunes else len(due(step)))
+
+        turn = _Turn(updates, lambda step: any(at % logs == 0 for at in due(step)))
+        given.update(update_interval=turn, n_updates=turn, logging_steps=_Every(turn.logs))
+        given["update_start_step"] = own_start if self.sooner.retunes else max(axis.to_own(start + 1) - 1, 0)
+        given["random_steps"] = self.sooner.count("random_steps", given["random_steps"])
+        if not self.sooner.retunes:
+            text = f"each rank takes one in {self.sooner.factor} of the environment's steps, and all make each update"
+            Session.current().record.note("split", text)
 
     def _scale_impl(self, impl: Any) -> None:
         """The configuration, which is what d3rlpy saves, stays as it is."""
@@ -79,7 +104,7 @@ class Pacing:
 @contextmanager
 def paced(algo: Algo, given: dict[str, Any]) -> Iterator[Pacing]:
     """Around a training loop. It changes the loop's arguments."""
-    with Session.current().work.sooner() as sooner:
+    with Session.current().work.sooner(collects="env" in given) as sooner:
         pacing = Pacing(sooner, algo, given)
         if sooner.factor > 1:
             _running[algo] = pacing
@@ -92,8 +117,10 @@ def paced(algo: Algo, given: dict[str, Any]) -> Iterator[Pacing]:
 
 def update(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
     """In place of an algorithm's `update`."""
-    pacing = _running.get(algo) if _running else None
-    return pacing.update(original, algo, batch) if pacing else original(algo, batch)
+    pacing, work = _running.get(algo) if _running else None, Session.current().work
+    batch = work.samples(batch)
+    with work.updating():
+        return pacing.update(original, algo, batch) if pacing else original(algo, batch)
 
 
 def _at_each_step(own: Callable[..., object], axis: Axis, online: bool) -> Callable[..., None]:
@@ -105,6 +132,30 @@ def _at_each_step(own: Callable[..., object], axis: Axis, online: bool) -> Calla
             own(algo, passed // axis.whole if online else epoch, passed)
 
     return callback
+
+
+class _Every:
+    """Stands for an interval in `step % interval == 0`."""
+
+    def __init__(self, is_due: Callable[[int], bool]) -> None:
+        self._is_due = is_due
+
+    def __rmod__(self, step: int) -> int:
+        return int(not self._is_due(step))
+
+
+class _Turn:
+    """Stands for the interval between updates, and then for their number at that step."""
+
+    def __init__(self, updates: Callable[[int], int], logs: Callable[[int], bool]) -> None:
+        self.logs, self._updates, self._step = logs, updates, 0
+
+    def __rmod__(self, step: int) -> int:
+        self._step = step
+        return 0
+
+    def __index__(self) -> int:
+        return int(self._updates(self._step))
 
 
 class _Explorer:

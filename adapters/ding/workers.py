@@ -29,7 +29,7 @@ def install(patches: Patches) -> None:
 
 
 def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Schedules and `max_env_step` follow the count of steps, so it grows by the ranks' mean, or their sum."""
+    """Schedules and `max_env_step` follow the count of steps, so it grows by the ranks' mean."""
     session, before = Session.current(), collector._total_envstep_count
     if not isinstance(collector._episode_info, _Episodes):
         collector._episode_info = _Episodes(collector._episode_info)
@@ -37,8 +37,7 @@ def collect(original: Callable[..., Any], collector: Any, /, *args: Any, **kwarg
     own = collector._total_envstep_count - before
     session.record.count_env_steps(own)
     counts = session.group.gather("count the steps", own).values()
-    share = session.work.env_steps(len(counts))  # 1 under timesteps="split".
-    collector._total_envstep_count = before + math.ceil(sum(counts) / share)
+    collector._total_envstep_count = before + math.ceil(sum(counts) / len(counts))
     session.model.pool()
     return data
 

@@ -33,6 +33,7 @@ class Fitting:
         patches.wrap(pl.Trainer, "estimated_stepping_batches", self._estimate)
         # A strategy's hooks come after those of the callbacks and the module. One process keeps its own strategy.
         patches.wrap(pl.strategies.Strategy, "load_model_state_dict", self._load)
+        patches.wrap(pl.strategies.Strategy, "training_step", _training_step)
         patches.wrap(pl.strategies.Strategy, "on_train_start", self._start)
         patches.wrap(pl.strategies.Strategy, "on_train_end", self._finish)
         # No hook comes after the schedulers, the validation and the counters, which a checkpoint has to hold.
@@ -43,7 +44,6 @@ class Fitting:
         session, outer = Session.current(), self._loop
         self._report_batch = session.work.defer_batch_report()
         call = inspect.signature(original).bind(trainer, *a, **k)
-        session.work.whole_steps("Lightning")
         session.record.record_as(call.arguments["model"], _step, _save, ".ckpt")
         with (
             session.model.training_call(),
@@ -143,6 +143,14 @@ class Fitting:
 def agree_on_stopping(trainer: Any) -> None:
     """A collective. If a callback has asked to stop on any rank, all stop."""
     trainer.should_stop = Session.current().group.any("ask whether to stop", trainer.should_stop)
+
+
+def _training_step(
+    original: Callable[..., Any], strategy: Any, batch: Any = None, /, *a: Any, **k: Any
+) -> Any:
+    work = Session.current().work
+    with work.updating():
+        return original(strategy, work.samples(batch), *a, **k)
 
 
 def _is_lightnings(callback: Any) -> bool:

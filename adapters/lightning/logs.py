@@ -5,6 +5,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from hvdrl.adapter import Patches, Session
 
 
@@ -18,8 +20,13 @@ def install(patches: Patches, pl: ModuleType) -> None:
 def _log_metrics(
     pl: ModuleType, original: Callable[..., None], connector: Any, metrics: Any, step: int | None = None
 ) -> None:
+    trainer, work = connector.trainer, Session.current().work
+    if work.splits and trainer.training and trainer.loggers:
+        floats = {
+            name: float(x) for name, x in metrics.items() if isinstance(x, float) or _is_float_tensor(x)
+        }
+        metrics = {**metrics, **work.averaged(floats)}
     original(connector, metrics, step)
-    trainer = connector.trainer
     # MLflow's autologging, and these two loggers, reach the run by themselves.
     autologs = any(type(found).__module__.endswith("._lightning_autolog") for found in trainer.callbacks)
     if not autologs and not any(
@@ -29,6 +36,10 @@ def _log_metrics(
         if step is None:
             step = int(numbers.pop("step", trainer.fit_loop.epoch_loop._batches_that_stepped))
         Session.current().record.log_metrics(numbers, step)
+
+
+def _is_float_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1 and value.is_floating_point()
 
 
 def _share_run(pl: ModuleType, original: Callable[..., None], strategy: Any) -> None:

@@ -40,7 +40,6 @@ def _set_up(original: Callable[..., None], algorithm: Any, config: Any) -> None:
         vars(config)["seed"] = vars(algorithm.config)["seed"] = derive_seed(config.seed, session.rank, 30)
     outputs.record_as(algorithm)
     session.work.whole_batch(config.minibatch_size or config.total_train_batch_size, name)
-    session.work.whole_steps("RLlib")
     session.work.cannot_scale("RLlib")
     settings = {
         key: v for key, v in vars(config).items() if isinstance(v, (int, float, str)) and key[0] != "_"

@@ -17,8 +17,10 @@ import hvdrl
 from hvdrl.adapter import Loop, Patches, Session
 from hvdrl.adapters.sb3 import pacing, resuming, settings
 from hvdrl.adapters.sb3.rollouts import Cutting
+from hvdrl.adapters.sb3.splitting import Division
 from hvdrl.adapters.sb3.steering import Call, Steering, record_as
 
+_USED = "retuned_by_sooner"
 _WITHOUT_OPTIMIZER = {"TRPO", "ARS"}
 
 
@@ -29,12 +31,18 @@ class Learning:
         self._patches = patches
         self._patched: set[tuple[type, str]] = set()
         self._calls: list[Call] = []
+        self._used: weakref.WeakKeyDictionary[Any, dict[str, float]] = weakref.WeakKeyDictionary()
         for kind in (OnPolicyAlgorithm, OffPolicyAlgorithm):
             patches.wrap(kind, "learn", self._learn)
         patches.when_imported(
             "sb3_contrib.ppo_mask.ppo_mask",
             lambda module: patches.wrap(module.MaskablePPO, "learn", self._learn),
         )
+        patches.when_imported(
+            "sb3_contrib.common.torch_layers",
+            lambda module: patches.wrap(module.BatchRenorm, "forward", _with_whole_batch),
+        )
+        patches.wrap(BaseAlgorithm, "_update_learning_rate", self._log_rate)
         patches.wrap(BaseAlgorithm, "save", self._save)
         patches.wrap(BaseAlgorithm, "__init__", self._construct)
         patches.wrap(BaseAlgorithm, "_setup_learn", self._set_up)
@@ -53,9 +61,11 @@ class Learning:
         record_as(model)
         try:
             with session.model.training_call(), session.disk.loop() as loop, ExitStack() as stack:
-                call = Call(model, loop, stack.enter_context(session.work.sooner(on_policy)))
-                if call.sooner and call.sooner.factor > 1:
+                call = Call(model, loop, stack.enter_context(session.work.sooner(on_policy, collects=True)))
+                if call.sooner and call.sooner.retunes:
                     pacing.scale(call.sooner, model, arguments.arguments)
+                elif call.sooner and call.sooner.factor > 1:
+                    call = call._replace(division=Division(call.sooner, model, arguments.arguments, stack))
                 if on_policy and (rollouts := session.work.rollouts()):
                     stack.callback((patches := Patches()).undo)
                     call = call._replace(cutting=Cutting(rollouts, model, patches))
@@ -71,7 +81,28 @@ class Learning:
             for call in self._calls:
                 if call.model is model and call.sooner:
                     stack.enter_context(call.sooner.undone())
+            if used := self._used.get(model):
+                vars(model)[_USED] = used
+                stack.callback(vars(model).pop, _USED)
             original(model, *args, **kwargs)
+
+    def _log_rate(self, original: Callable[..., None], model: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Under `sooner`, the log has the rate and the batch that are used, and a saved model says so."""
+        original(model, *args, **kwargs)
+        for call in (
+            call for call in self._calls if call.model is model and call.sooner and call.sooner.retunes
+        ):
+            assert call.sooner is not None
+            size = call.sooner.factor * (getattr(model, "batch_size", None) or model.n_steps * model.n_envs)
+            rate = model.lr_schedule(model._current_progress_remaining) * call.sooner.rate_factor
+            model.logger.record("train/learning_rate", rate)
+            model.logger.record("train/batch_size", size)
+            sooner = call.sooner
+            self._used[model] = {
+                "ranks": sooner.factor,
+                "batch_size": size,
+                "rate_factor": sooner.rate_factor,
+            }
 
     def _set_up(
         self,
@@ -89,21 +120,31 @@ class Learning:
                 "Run it in one process, or use PPO."
             )
         if isinstance(model, OnPolicyAlgorithm):
-            session.work.whole_batch(getattr(model, "batch_size", model.n_steps * model.n_envs), name)
+            size = getattr(model, "batch_size", None) or model.n_steps * model.n_envs
+            if hasattr(model.rollout_buffer, "hidden_state_shape"):
+                session.work.whole_batch(size, name, "whose sequences would be cut in other places")
+            session.work.batch_size(size)
+            if not session.work.splits:
+                self._wrap_once(type(model.rollout_buffer), "get", _minibatches)
         elif getattr(model, "replay_buffer", None) is not None:
             session.work.batch_size(model.batch_size)
             self._wrap_once(type(model.replay_buffer), "sample", partial(_sample, type(model.replay_buffer)))
         session.model.attach({name: model}, settings.shared(model))
-        total, steps = original(model, session.work.env_steps(total_timesteps), callback, *args, **kwargs)
+        total, steps = original(model, total_timesteps, callback, *args, **kwargs)
         if self._calls and self._calls[-1].model is model:
             call = self._calls[-1]
         else:  # A subclass has a `learn` of its own.
             call = Call(model, Loop())
             session.work.cannot_scale(f"{name}.learn")
+            if session.work.splits:
+                session.work.whole_batch(0, name, "which has a learn() of its own")
         with call.sooner.undone() if call.sooner else nullcontext():
             session.record.log_params({"sb3": settings.describe(model, total_timesteps)})
         if model.logger.dir and model.tensorboard_log:
             session.record.note("logs", model.logger.dir)
+        if call.division:
+            call.division.begin(total)
+            call.loop.leaves = [model.env] * (call.loop.resized and isinstance(model, OnPolicyAlgorithm))
         if call.loop.saves:
             self._wrap_once(type(model), "collect_rollouts", _collect)
         return total, Steering(call, steps, callback is not None, partial(self._restore, call, total))
@@ -158,7 +199,17 @@ def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: i
         session = Session.current()
         batch_size = session.work.batch_size(batch_size)
         session.record.count_samples(batch_size)
+        return session.work.samples(original(buffer, batch_size, *a, **k))
     return original(buffer, batch_size, *a, **k)
+
+
+def _minibatches(original: Callable[..., Any], buffer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return map(Session.current().work.samples, original(buffer, *args, **kwargs))
+
+
+def _with_whole_batch(original: Callable[..., Any], layer: Any, x: torch.Tensor) -> Any:
+    with Session.current().work.updating(joins=True) if layer.training else nullcontext():
+        return original(layer, x)
 
 
 def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any], dones: Any = None) -> None:

@@ -1,11 +1,13 @@
 """`sooner`: `num_timesteps` counts the steps of all ranks, so that whatever follows it keeps its meaning."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import CallbackList, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import TrainFreq
 
 from hvdrl.adapter import Sooner
 
@@ -23,7 +25,8 @@ def scale(sooner: Sooner, model: Any, given: dict[str, Any]) -> None:
         sooner.require_whole("learning_starts", model.learning_starts)
         sooner.count("learning_starts", model.learning_starts)
         _scale_targets(sooner, model)
-        _scale_buffer(sooner, model.replay_buffer)
+        _scale_cycle(sooner, model)
+        scale_buffer(sooner, model)
     if interval := given.get("log_interval"):
         given["log_interval"] = max(1, round(interval * shared / sooner.factor))
         sooner.show("log_interval", interval, given["log_interval"])
@@ -58,14 +61,26 @@ def _scale_targets(sooner: Sooner, model: Any) -> None:
             sooner.set(module, "warmup_steps", sooner.count("renorm_warmup_steps", module.warmup_steps))
 
 
-def _scale_buffer(sooner: Sooner, buffer: Any) -> None:
-    """It stays at the smaller size, which is the rank's share of the script's."""
+def _scale_cycle(sooner: Sooner, model: Any) -> None:
+    """Updates come as often in the script's steps as their number allows, so that a target is renewed as often."""
+    (every, unit), updates = model.train_freq, model.gradient_steps
+    shared = math.gcd(sooner.factor, every, max(updates, 0))
+    if shared > 1:
+        sooner.show("train_freq", every, every // shared)
+        sooner.set(model, "train_freq", TrainFreq(every // shared, unit))
+        sooner.show("gradient_steps", updates, own := updates // shared if updates > 0 else updates)
+        sooner.set(model, "gradient_steps", own)
+
+
+def scale_buffer(sooner: Sooner, model: Any) -> None:
+    """It stays at the smaller size, which is the rank's share of the script's. One that was loaded may have that."""
+    buffer = model.replay_buffer
     if buffer is None or buffer.full:
         return
-    whole = buffer.buffer_size
-    own = sooner.shrink("buffer_size", buffer, whole, [buffer.pos] * buffer.n_envs)
-    if own < whole:
-        vars(buffer).update({name: cut(value, whole, own) for name, value in vars(buffer).items()})
+    room, configured = buffer.buffer_size, model.buffer_size // buffer.n_envs
+    own = sooner.shrink("buffer_size", buffer, max(room, configured), [buffer.pos] * buffer.n_envs)
+    if own < room:
+        vars(buffer).update({name: cut(value, room, own) for name, value in vars(buffer).items()})
         buffer.buffer_size = own
 
 
@@ -106,6 +121,9 @@ class Callbacks:
                 callback.locals = _Locals(callback.locals)
         readers = [callback for callback in self._callbacks if callback.locals.read]
         others = [callback for callback in self._callbacks if not callback.locals.read]
+        if not passed:
+            model.num_timesteps -= model.n_envs
+            return True
         for model.num_timesteps in passed:
             for callback in others:
                 callback.n_calls += callback.locals.read

@@ -131,7 +131,7 @@ def _save(original: Callable[..., None], model: Any, path: Any) -> None:
         model.replay_buffer = object.__new__(type(own))
         vars(model.replay_buffer).update(vars(own))
         try:
-            _refilled(model.replay_buffer, list(map(Share, ranks)), own.buffer_size)
+            _refilled(model.replay_buffer, list(map(Share, ranks)), model.buffer_size // own.n_envs)
             original(model, path)
         finally:
             model.replay_buffer = own

@@ -37,15 +37,16 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
     }
     loop.extras |= {"model": model, "learn": Variables(next(user_frames()), ("iteration",))}
     loop.callbacks, loop.settings = callbacks, settings.of_the_job(model)
-    loop.leaves = [
+    is_left = bool(loop.leaves)  # The ranks divide the environments in another way now.
+    loop.leaves += [
         vars(found)[name] for found in callbacks for name in ("locals", "globals") if name in vars(found)
     ]
     replay = Transitions(buffer)
     loop.restore(things, {"replay_buffer": replay} if buffer is not None else {})
     if not loop.step:
         return
-    if loop.starts_anew(model.env):
-        model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.n_envs, bool)
+    if is_left or loop.starts_anew(model.env):
+        model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.env.num_envs, bool)
         model._last_original_obs = normaliser.get_original_obs() if normaliser else None
         if buffer is not None:
             replay.cut()

@@ -10,6 +10,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from hvdrl.adapter import Attributes, Loop, Session, Sooner
 from hvdrl.adapters.sb3.pacing import Callbacks
 from hvdrl.adapters.sb3.rollouts import Cutting
+from hvdrl.adapters.sb3.splitting import Division
 
 _POOL_EVERY = 500  # An off-policy algorithm's steps. An on-policy one pools after each rollout.
 _SHORTEST_PERIOD = 64  # A2C's rollouts have 5 steps.
@@ -22,6 +23,7 @@ class Call(NamedTuple):
     loop: Loop
     sooner: Sooner | None = None
     cutting: Cutting | None = None
+    division: Division | None = None
 
 
 class Steering:
@@ -34,9 +36,9 @@ class Steering:
         self, call: Call, callback: Any, may_stop: bool, restore: Callable[[list[Any]], None]
     ) -> None:
         self._restore = restore
-        model, self._loop, sooner, self._cutting = call
+        model, self._loop, sooner, self._cutting, self._division = call
         self._factor = sooner.factor if sooner else 1
-        jumps = self._factor > 1 or self._cutting
+        jumps = (self._factor > 1 and not (self._division and self._division.others)) or self._cutting
         self._jumping = Callbacks(sooner, model, callback) if sooner and jumps else None
         self._first_step = model.num_timesteps
         self._model = model
@@ -44,7 +46,7 @@ class Steering:
         self._may_stop = may_stop
         self._session = Session.current()
         self._on_policy = isinstance(model, OnPolicyAlgorithm)
-        self._in_rollout = self._unpooled = 0
+        self._in_rollout = self._unpooled = self._began = 0
         self._stopped = False
         self.update_locals = callback.update_locals
 
@@ -66,7 +68,7 @@ class Steering:
 
     def on_rollout_start(self) -> None:
         self._release_kl_limit()
-        self._in_rollout = 0
+        self._in_rollout, self._began = 0, self._model.num_timesteps
         self._callback.on_rollout_start()
         if self._cutting:
             self._cutting.begin()
@@ -79,12 +81,15 @@ class Steering:
         # A rollout that is cut short counts as whole, so the ranks' counters stay equal.
         counted = 1 + left * at_end
         self._unpooled += counted
+        times = self._division.times(self._in_rollout) if self._division else self._factor * counted
+        others = self._division.others if self._division else 0
+        self._model.num_timesteps += others
         outer, Steering.calling = Steering.calling, self
         try:
-            go_on = self._jumping.call(self._factor * counted) if self._jumping else self._callback.on_step()
+            go_on = self._jumping.call(times) if self._jumping else self._callback.on_step()
         finally:
             Steering.calling = outer
-        self._session.record.count_env_steps(self._model.n_envs)
+        self._session.record.count_env_steps(self._model.n_envs - others)
         if self._stopped:
             return False
         if self._cutting and (at_end or not go_on):
@@ -104,6 +109,9 @@ class Steering:
     def on_rollout_end(self) -> None:
         if self._cutting:
             self._cutting.end()
+        if self._division and self._on_policy:  # The ranks' rollouts may differ in length.
+            period = _SHORTEST_PERIOD * self._model.n_envs
+            self._unpooled = _SHORTEST_PERIOD * (self._model.num_timesteps // period - self._began // period)
         if self._unpooled >= (_SHORTEST_PERIOD if self._on_policy else _POOL_EVERY):
             self._unpooled = 0
             self._session.model.pool()
@@ -133,7 +141,7 @@ def record_as(model: Any) -> None:
 
 
 class _KlLimit(float):
-    """PPO tests `kl > 1.5 * target_kl` in the middle of `train`. Through this, it holds if it does on any rank."""
+    """PPO tests `kl > 1.5 * target_kl` in the middle of `train`. Through this, it is the same on all ranks."""
 
     def __rmul__(self, factor: Any) -> Any:
         return _AnyAbove(factor * float(self))
@@ -149,7 +157,10 @@ class _AnyAbove:
         self._limit = limit
 
     def __lt__(self, kl: Any) -> bool:
-        return Session.current().group.any("test the KL limit", kl > self._limit)
+        session = Session.current()
+        if session.work.splits:
+            return session.work.averaged({"kl": float(kl)})["kl"] > self._limit
+        return session.group.any("test the KL limit", kl > self._limit)
 
 
 def _with_children(callback: Any) -> Iterator[Any]:

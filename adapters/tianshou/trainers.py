@@ -1,6 +1,5 @@
 """A trainer decides by its collectors' statistics, so every rank is given the same ones."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,17 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from tianshou.algorithm import NPG, PSRL
+from tianshou.algorithm import GAIL, NPG, PSRL, TD3BC
 from tianshou.algorithm.algorithm_base import Algorithm, OnPolicyAlgorithm
 from tianshou.algorithm.multiagent.marl import MARLDispatcher
-from tianshou.data import Batch, SequenceSummaryStats
+from tianshou.data import BaseCollector, Batch, SequenceSummaryStats
 from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Trainer
 
 import hvdrl
-from hvdrl.adapter import Patches, Session
+from hvdrl.adapter import Patches, Session, user_frames
 from hvdrl.adapters.tianshou import pacing, resuming
 from hvdrl.adapters.tianshou.data import own_episodes
 
+_EPSILON = 1e-8  # Of the advantages' deviation, in the library.
 _POOL_EVERY = 500  # Environment steps.
 
 
@@ -26,29 +26,39 @@ class Trainers:
     """Follows each trainer's run and each update."""
 
     def __init__(self, patches: Patches) -> None:
-        self._on_policy_update = False
+        self._updating: Any = None
+        self._counters: weakref.WeakKeyDictionary[Any, pacing.Counter] = weakref.WeakKeyDictionary()
+        self._normalises = False
         patches.wrap(Algorithm, "_update", self._update)
         patches.wrap(Trainer, "reset", _start)
         patches.wrap(Trainer, "run", self._run)
         patches.wrap(Trainer, "_collect_test_episodes", _test)
         patches.wrap(Trainer, "_should_stop_training_early", _stop_together)
-        patches.wrap(OnlineTrainer, "_collect_training_data", _collect)
+        patches.wrap(OnlineTrainer, "_collect_training_data", self._collect)
         patches.wrap(OfflineTrainer, "__init__", _shard)
+        patches.wrap(Batch, "split", self._split)
         if hvdrl.size() > 1:
-            patches.wrap(Batch, "split", self._split)
+            patches.wrap(BaseCollector, "collect", self._warm_up)
             patches.wrap(MARLDispatcher, "dispatch_update_with_batch", _update_common_agents)
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = Session.current()
         with (
             session.model.training_call(),
-            session.work.sooner(isinstance(trainer, OnPolicyTrainer)) as sooner,
+            session.work.sooner(
+                isinstance(trainer, OnPolicyTrainer), isinstance(trainer, OnlineTrainer)
+            ) as sooner,
         ):
             _describe(trainer)
-            if sooner.factor > 1:
-                pacing.scale(sooner, trainer)
-            with resuming.resumable(trainer):
-                result = original(trainer, *args, **kwargs)
+            if sooner.retunes:
+                self._counters[trainer] = pacing.retune(sooner, trainer, lambda: self._updating is not None)
+            elif sooner.factor > 1:
+                self._counters[trainer] = pacing.divide(sooner, trainer)
+            try:
+                with resuming.resumable(trainer):
+                    result = original(trainer, *args, **kwargs)
+            finally:
+                self._counters.pop(trainer, None)
             session.model.check()
         session.record.log_file("model.pt", partial(_save, trainer.algorithm))
         return result
@@ -66,11 +76,22 @@ class Trainers:
         if sample_size:
             sample_size = session.work.batch_size(sample_size)
         session.record.count_samples(sample_size or (0 if buffer is None else len(buffer)))
-        self._on_policy_update = isinstance(algorithm, OnPolicyAlgorithm)
+        if not isinstance(algorithm, OnPolicyAlgorithm):
+            update = kwargs["update_with_batch_fn"]
+            kwargs["update_with_batch_fn"] = partial(_with_samples, update, isinstance(algorithm, TD3BC))
+        inner = getattr(algorithm, "wrapped_algorithm", algorithm)
+        self._normalises = session.work.splits and getattr(inner, "advantage_normalization", False)
+        outer, self._updating = self._updating, algorithm
+        if self._normalises:
+            inner.advantage_normalization = False
         try:
-            return original(algorithm, sample_size, buffer, **kwargs)
+            with session.work.updating():
+                stats = original(algorithm, sample_size, buffer, **kwargs)
         finally:
-            self._on_policy_update = False
+            self._updating = outer
+            if self._normalises:
+                inner.advantage_normalization = True
+        return _averaged(stats) if session.work.splits else stats
 
     def _split(
         self,
@@ -81,13 +102,66 @@ class Trainers:
         merge_last: bool = False,
     ) -> Iterator[Any]:
         """Each minibatch is a step. Where rollouts differ in length, all take as many as the shortest."""
-        if self._on_policy_update and shuffle:
-            whole, rest = divmod(len(batch), len(batch) if size == -1 else size)
-            own = max(1, whole + (rest > 0 and not merge_last))
-            fewest = min(Session.current().group.gather("divide a rollout", own).values())
-            if fewest < own:
-                return (batch[part] for part in np.array_split(np.random.permutation(len(batch)), fewest))
-        return original(batch, size, shuffle, merge_last)
+        if not (isinstance(self._updating, OnPolicyAlgorithm) and shuffle):
+            return original(batch, size, shuffle, merge_last)
+        session = Session.current()
+        if session.work.splits:
+            return self._divided(batch, size if size > 0 else 1 << 62, merge_last)
+        whole, rest = divmod(len(batch), len(batch) if size == -1 else size)
+        own = max(1, whole + (rest > 0 and not merge_last))
+        fewest = min(session.group.gather("divide a rollout", own).values())
+        if fewest < own:
+            return (batch[part] for part in np.array_split(np.random.permutation(len(batch)), fewest))
+        return map(session.work.samples, original(batch, size, shuffle, merge_last))
+
+    def _divided(self, batch: Any, size: int, merge_last: bool) -> Iterator[Any]:
+        work = Session.current().work
+        for rows in work.minibatches(np.random.permutation(len(batch)), size, merge_last):  # type: ignore[arg-type]
+            part = work.samples(batch[rows])
+            if self._normalises:
+                part.adv = work.normalised(part.adv, _EPSILON)
+            yield part
+
+    def _collect(self, original: Callable[..., Any], trainer: Any) -> Any:
+        session, stats = Session.current(), original(trainer)
+        session.record.count_env_steps(stats.n_collected_steps)
+        for episode_return, length in zip(stats.returns, stats.lens, strict=True):
+            session.record.count_episode(np.mean(episode_return), length)
+        _pool(stats, self._counters.get(trainer))
+        if trainer._env_step % _POOL_EVERY + stats.n_collected_steps >= _POOL_EVERY:
+            session.model.pool()
+        return stats
+
+    def _warm_up(self, original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The steps before a trainer runs are shared out too: the library's own, and random ones under a split."""
+        session = Session.current()
+        is_librarys = str(next(user_frames()).f_globals.get("__name__")).startswith("tianshou.highlevel")
+        is_shared = is_librarys or (session.work.splits and kwargs.get("random"))
+        if is_shared and kwargs.get("n_step") and not self._counters:
+            steps = session.work.sooner(collects=True).count("start_timesteps", kwargs["n_step"])
+            kwargs["n_step"] = -(-steps // collector.env_num) * collector.env_num
+        return original(collector, *args, **kwargs)
+
+
+def _with_samples(update: Callable[..., Any], normalises: bool, batch: Any) -> Any:
+    work = Session.current().work
+    with work.updating(joins=normalises):
+        return update(work.samples(batch))
+
+
+def _averaged(stats: Any) -> Any:
+    """Of a row of losses, as an on-policy update gives, the mean becomes that of the whole batches."""
+    places = {name: (stats, name) for name, value in vars(stats).items() if isinstance(value, float)}
+    places |= {
+        name: (value, "mean")
+        for name, value in vars(stats).items()
+        if isinstance(value, SequenceSummaryStats)
+    }
+    for name, value in (
+        Session.current().work.averaged({name: getattr(*at) for name, at in places.items()}).items()
+    ):
+        setattr(*places[name], value)
+    return stats
 
 
 def _update_common_agents(
@@ -111,23 +185,30 @@ def _require_supported(algorithm: Any) -> None:
         )
 
 
+def _why_whole(algorithm: Any) -> str:
+    """Why its steps would not be those of one process, if the ranks divided its batches."""
+    if isinstance(algorithm, GAIL):
+        return "whose discriminator cuts batches of its own"
+    if hasattr(algorithm, "wrapped_algorithm"):
+        return "whose curiosity loss is computed before the batch is divided"
+    return "whose agents each have a part of the batch" * hasattr(algorithm, "_dispatcher")
+
+
 def _start(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     session, algorithm, params = Session.current(), trainer.algorithm, trainer.params
     _require_supported(algorithm)
     name = type(algorithm).__name__
     _describe(trainer)
     session.work.cannot_scale("a Tianshou trainer that is not started by run()")
-    if isinstance(trainer, OnPolicyTrainer) and (
-        size := params.batch_size or params.collection_step_num_env_steps
-    ):
-        session.work.whole_batch(size, name)
-    if isinstance(trainer, OnlineTrainer):
-        session.model.attach({name: algorithm, "training_collector": params.training_collector})
-        own = session.work.env_steps(params.epoch_num_steps)
-        if own != params.epoch_num_steps and not isinstance(params.epoch_num_steps, _Share):
-            trainer.params = dataclasses.replace(params, epoch_num_steps=_Share(own))
-    else:
-        session.model.attach({name: algorithm})
+    size = params.batch_size or getattr(params, "collection_step_num_env_steps", 0) or 0
+    if reason := _why_whole(algorithm):
+        session.work.whole_batch(size, name, reason)
+    if isinstance(trainer, OnPolicyTrainer) and size:
+        session.work.batch_size(size)
+    collectors = (
+        {"training_collector": params.training_collector} if isinstance(trainer, OnlineTrainer) else {}
+    )
+    session.model.attach({name: algorithm, **collectors})
     original(trainer, *args, **kwargs)
 
 
@@ -145,25 +226,10 @@ def _save(algorithm: Any, path: str) -> None:
     torch.save(algorithm.state_dict(), path)
 
 
-class _Share(int):
-    """Marks a number of steps that has been divided already, for a trainer that runs again."""
-
-
 def _shard(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     if Session.current().distributed:
         trainer._buffer = own_episodes(trainer._buffer)
-
-
-def _collect(original: Callable[..., Any], trainer: Any) -> Any:
-    session, stats = Session.current(), original(trainer)
-    session.record.count_env_steps(stats.n_collected_steps)
-    for episode_return, length in zip(stats.returns, stats.lens, strict=True):
-        session.record.count_episode(np.mean(episode_return), length)
-    _pool(stats)
-    if trainer._env_step % _POOL_EVERY + stats.n_collected_steps >= _POOL_EVERY:
-        session.model.pool()
-    return stats
 
 
 def _test(original: Callable[..., Any], trainer: Any) -> Any:
@@ -176,15 +242,16 @@ def _test(original: Callable[..., Any], trainer: Any) -> Any:
     return stats
 
 
-def _pool(stats: Any) -> None:
-    """The episodes become those of all ranks. The steps become the mean, which sets the number of updates."""
+def _pool(stats: Any, counter: pacing.Counter | None = None) -> None:
+    """The episodes become those of all ranks. The steps, which set the number of updates, become their mean or sum."""
     group = Session.current().group
     if group.size == 1:
         return
     ranks = group.gather(
         "pool what was collected", (stats.n_collected_steps, stats.returns, stats.lens)
     ).values()
-    stats.n_collected_steps = sum(steps for steps, _, _ in ranks) // len(ranks)
+    total = sum(steps for steps, _, _ in ranks)
+    stats.n_collected_steps = counter(total) if counter else total // len(ranks)
     if played := [(returns, lens) for _, returns, lens in ranks if len(lens)]:
         stats.returns, stats.lens = map(np.concatenate, zip(*played, strict=True))
         stats.n_collected_episodes = len(stats.lens)

@@ -13,7 +13,9 @@ _PARTS = {
     "torchrl.collectors": "collectors.install",
     "torchrl.envs": "collectors.install_envs",
     "torchrl.modules.value_norm": "statistics.install_value_norms",
-    "torchrl.objectives.ppo": "statistics.install_kl_penalty",
+    "torchrl.objectives.ppo": "statistics.install_kl_penalty splitting.install_ppo",
+    "torchrl.objectives.td3_bc": "splitting.install_td3_bc",
+    "torchrl.data.replay_buffers": "splitting.install_buffers",
     "torchrl.record.loggers.csv": "trainer.install_csv_logger",
     "torchrl.trainers.trainers": "trainer.install",
 }
@@ -25,8 +27,9 @@ class TorchRLAdapter(Adapter):
     requires = "torchrl>=0.15,<0.16"
 
     def install(self, patches: Patches) -> None:
-        for name, part in _PARTS.items():
-            patches.when_imported(name, partial(_install_part, patches, part))
+        for name, parts in _PARTS.items():
+            for part in parts.split():
+                patches.when_imported(name, partial(_install_part, patches, part))
 
     def is_local(self, module: Any) -> bool:
         """Environments and transforms are modules, whose buffers hold such things as stacked frames."""

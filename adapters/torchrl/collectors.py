@@ -9,6 +9,7 @@ from typing import Any
 
 import hvdrl
 from hvdrl.adapter import Patches, Session
+from hvdrl.adapters.torchrl import splitting
 from hvdrl.adapters.torchrl.statistics import VecNorms
 
 
@@ -35,12 +36,7 @@ def install_envs(patches: Patches, envs: ModuleType) -> None:
 
 def _share_frames(original: Callable[..., None], collector: Any, /, *args: Any, **kwargs: Any) -> None:
     Session.current().work.cannot_scale("TorchRL")
-    total, batch = kwargs.get("total_frames"), kwargs.get("frames_per_batch", 1)
-    if total is not None and total > 0:
-        kwargs["total_frames"] = Session.current().work.env_steps(
-            total, batch if isinstance(batch, int) else sum(batch)
-        )
-    original(collector, *args, **kwargs)
+    splitting.build_collector(original, collector, args, kwargs)
 
 
 def _iterate(
@@ -58,6 +54,7 @@ def _iterate(
     for batch in original(collector):
         if batch is not None and patches.active:
             _count_episodes(batch, running)
+            batch = splitting.whole_batch(collector, batch)
         yield batch
 
 

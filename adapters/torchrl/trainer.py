@@ -62,12 +62,8 @@ def _train(original: Callable[..., Any], trainer: Any) -> Any:
         )
     session.record.record_as(trainer, attrgetter("collected_frames"), _save, ".pt")
     session.model.attach({"loss_module": trainer.loss_module})
-    whole, trainer.total_frames = trainer.total_frames, session.work.env_steps(trainer.total_frames)
     with session.model.training_call(), session.disk.loop() as loop:
-        try:
-            result = resuming.train(loop, trainer, original) if loop.saves else original(trainer)
-        finally:
-            trainer.total_frames = whole
+        result = resuming.train(loop, trainer, original) if loop.saves else original(trainer)
         session.model.check()
     session.record.log_file("model.pt", partial(_save, trainer))
     return result

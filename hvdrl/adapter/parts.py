@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
+import torch
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -21,7 +23,7 @@ from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.messages import warn
 from hvdrl.comm import world
 from hvdrl.comm.lockstep import digest
-from hvdrl.data import pace, shards
+from hvdrl.data import budget, pace, shards
 from hvdrl.data.seeds import Seeds
 from hvdrl.files import scope
 from hvdrl.files.paths import Paths, Use
@@ -155,34 +157,94 @@ class Data(_Part):
 class Work(_Part):
     """How much of the configured work falls to this rank?"""
 
+    on_samples: ClassVar[Any] = None
+
+    @property
+    def splits(self) -> bool:
+        """Whether the ranks divide one process's training among them."""
+        return self._job.budget.splits
+
+    def share(self, count: int) -> int:
+        """This rank's part of a count under `batch="split"`, and else all of it. The parts add up to the count."""
+        return self._job.budget.share(count)
+
     def batch_size(self, configured: int) -> int:
-        """How many samples this rank takes for a step, where one process would take `configured`."""
+        """How many samples this rank takes for a step, where one process would take `configured`.
+
+        Where the ranks' shares differ, their gradients count by them from here on.
+        """
         return self._job.budget.batch(configured)
 
-    def whole_batch(self, configured: int, algorithm: str) -> None:
-        """Report a batch that cannot be divided, as an on-policy algorithm's. It refuses `batch="split"`."""
-        self._job.budget.whole_batch(configured, algorithm)
+    def minibatches(
+        self, rows: Sequence[Any], size: int, merge_last: bool = False
+    ) -> Iterator[Sequence[Any]]:
+        """A collective. Cut this rank's `rows` into its parts of the minibatches that all ranks' rows make.
+
+        With `merge_last`, a last minibatch that is too small joins the one before.
+        """
+        group = world.group()
+        held = list(group.gather("divide a rollout", len(rows)).values())
+        whole, rest = divmod(sum(held), size := min(size, sum(held)))
+        sizes = [size] * (whole - 1) + ([size + rest] if merge_last or not rest else [size, rest])
+        start = 0
+        for count, own in zip(
+            sizes, budget.minibatches(held, sizes)[:, group.position].tolist(), strict=True
+        ):
+            self._job.budget.weigh(own, count)
+            yield rows[start : start + own] if own else rows[:1]
+            start += own
+
+    def samples(self, batch: T) -> T:
+        """Pass each batch through this before its update, so that `check_conformance` can give it to one process."""
+        return Work.on_samples(batch) if Work.on_samples else batch
+
+    def updating(self, joins: bool = False) -> AbstractContextManager[None]:
+        """Around an update that all ranks make. Under `batch="split"`, batch norm then always sees the whole batch.
+
+        With `joins`, so does each `mean`, `std` and `var` of a whole tensor or of its rows, at a collective each.
+        """
+        if not (self._job.ranks and self.splits):
+            return nullcontext()
+        return self._job.ranks.batches.inside("joins" if joins else "updating")
+
+    def normalised(self, x: Tensor, eps: float) -> Tensor:
+        """A collective. `x` less the whole batch's mean, over its deviation. A batch of one stays as it is."""
+        assert self._job.ranks is not None
+        count, mean, var = self._job.ranks.batches.moments(x.reshape(-1), [0])
+        scaled = (x - mean.to(x.dtype)) / ((var * count / (count - 1)).sqrt().to(x.dtype) + eps)
+        return torch.where(count > 1, scaled, x)
+
+    def averaged(self, values: Mapping[str, float]) -> dict[str, float]:
+        """A collective. Figures of each rank's part of the batch, such as losses, as those of the whole."""
+        weight = 1.0 if self._job.state.weight is None else self._job.state.weight
+        ranks = world.group().gather("average the losses", (weight, dict(values))).values()
+        found = {name: [(w, own[name]) for w, own in ranks if name in own] for name in values}
+        return {
+            name: values[name]
+            if len({x for _, x in pairs}) == 1
+            else sum(w * x for w, x in pairs) / len(pairs)
+            for name, pairs in found.items()
+        }
+
+    def whole_batch(
+        self, configured: int, algorithm: str, reason: str = "whose batches hvdrl cannot divide"
+    ) -> None:
+        """Report a batch that cannot be divided. It refuses `batch="split"`, with that reason."""
+        self._job.budget.whole_batch(configured, algorithm, reason)
 
     def defer_batch_report(self) -> Callable[[int, str], None]:
         """For a step of several batches. Report their total, and a remark, through the function that is returned."""
         self._job.budget.announces = False
         return self._job.budget.announce
 
-    def env_steps(self, configured: int, unit: int = 1) -> int:
-        """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
-        return self._job.budget.steps(configured, unit)
+    def sooner(self, on_policy: bool = False, collects: bool = False) -> Sooner:
+        """Open it around a training, and scale through it all that the library counts in steps.
 
-    def whole_steps(self, library: str) -> None:
-        """Report a training whose length cannot be divided. It refuses `timesteps="split"`."""
-        self._job.budget.whole_steps(library)
-
-    def sooner(self, on_policy: bool = False) -> Sooner:
-        """Open it around a training, and scale through it all that the library counts in steps."""
-        own = self._job.pace
-        rates = pace.Rates(
-            pace.rate_factor(self._job.state.options, own.factor, on_policy), self._job.state.turns
-        )
-        return Sooner(own, rates)
+        If the training `collects` from environments, `batch="split"` shares out those steps through it too.
+        """
+        own, state = self._job.pace, self._job.state
+        rates = pace.Rates(pace.rate_factor(state.options, own.factor, on_policy), state.turns)
+        return Sooner(own, rates, state.size if collects and self.splits else 1)
 
     def cannot_scale(self, library: str) -> None:
         """Report a training that the adapter does not scale. `sooner` refuses it, unless the script scales it."""
@@ -194,7 +256,7 @@ class Work(_Part):
         if not (share and job.world and job.engine and self._job.state.distributed):
             return None
         job.budget.cuts_rollouts = True
-        return Rollouts(job.world.quorum, job.engine.reducer, share, job.group.size)
+        return Rollouts(job.world.quorum, job.state, share, job.group.size)
 
 
 class Record(_Part):

@@ -2,16 +2,16 @@
 
 import math
 
+from hvdrl.base.state import JobState
 from hvdrl.comm.quorum import Quorum
-from hvdrl.sync.reducer import Reducer
 
 
 class Rollouts:
     """Get it from `Session.rollouts()`. Every rank must then take as many optimizer steps as the others."""
 
-    def __init__(self, quorum: Quorum, reducer: Reducer, share: float, ranks: int) -> None:
+    def __init__(self, quorum: Quorum, state: JobState, share: float, ranks: int) -> None:
         self._quorum = quorum
-        self._reducer = reducer
+        self._state = state
         self._needed = math.ceil(share * ranks - 1e-9)
         if self._needed >= ranks:
             raise ValueError(
@@ -36,9 +36,9 @@ class Rollouts:
         """A collective. Until the next rollout, each rank's gradient counts by its samples, which are returned."""
         ranks = self._quorum.close(samples)
         if len(set(ranks.values())) > 1:
-            self._reducer.weight = samples * len(ranks) / sum(ranks.values())
+            self._state.weight = samples * len(ranks) / sum(ranks.values())
         return ranks
 
     def release(self) -> None:
         """The ranks count equally again. Call it when the training ends, in whatever way."""
-        self._reducer.weight = None
+        self._state.weight = None

@@ -1,4 +1,4 @@
-"""`Sooner`: how an adapter scales one of its library's trainings."""
+"""`Sooner`: how an adapter shares out the steps of one of its library's trainings."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,14 +18,17 @@ _held_at_first: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKe
 class Sooner:
     """Get it from `Session.sooner()`. While it is open, every optimizer's learning rate is scaled.
 
-    Each value that it changes goes into the start summary and the run. If `factor` is 1, it changes none.
+    Each value that it changes goes into the start summary and the run. If `factor` is 1, it changes none. Under
+    `batch="split"` it shares out only the environments' steps, and leaves rates and targets alone.
     """
 
-    def __init__(self, own: Pace, rates: Rates) -> None:
-        self.factor = own.factor
+    def __init__(self, own: Pace, rates: Rates, divides: int = 1) -> None:
+        self.retunes = own.factor > 1
+        """Whether there are fewer updates too, as under `sooner`."""
+        self.factor = max(own.factor, divides)
         """How many of the script's steps one step stands for."""
         self._pace = own
-        self._rates = rates if self.factor > 1 else None
+        self._rates = rates if self.retunes else None
         self._outer: Rates | None = None
         self._changed: list[tuple[Any, str, Any]] = []
         self._patches = Patches()
@@ -47,13 +50,19 @@ class Sooner:
 
     def show(self, name: str, before: float, after: float, remark: str = "") -> None:
         """Report a value that the adapter has scaled in its own way."""
-        if before != after:
+        if before != after and self.retunes:
             self._pace.report(name, before, after, remark)
+
+    @property
+    def rate_factor(self) -> float:
+        """By how much the learning rates are higher than configured, once they have risen."""
+        return self._rates.factor if self._rates else 1.0
 
     def refuse(self, what: str, fix: str) -> None:
         """Raise for something that cannot be scaled, unless nothing is being scaled."""
         if self.factor > 1:
-            raise UnsupportedError(f"sooner cannot scale {what}. {fix}, or leave the option out.")
+            option = "sooner cannot scale" if self.retunes else "batch='split' cannot divide"
+            raise UnsupportedError(f"{option} {what}. {fix}, or leave the option out.")
 
     def count(self, name: str, configured: Any) -> Any:
         """This rank's share of a number of steps, rounded up."""
@@ -110,7 +119,7 @@ class Sooner:
 
     def repeat_schedulers(self, times: Callable[[], int]) -> None:
         """Until the training ends, a torch scheduler's `step()` moves it on by `times()` steps."""
-        if self.factor > 1:
+        if self.retunes:
             schedulers.repeat_steps(self._patches, times)
 
     @contextmanager

@@ -38,6 +38,7 @@ def _scaled(kind: str, before: Any, rule: Callable[[int, Options], Any]) -> Any:
     options = job.state.options if job else Options.from_environment()
     factor = job.pace.factor if job else placement().size if options.sooner else 1
     after = rule(factor, options) if factor > 1 else before
+    after = pace.Scaled(after) if factor > 1 and type(after) is int and after <= 256 else after
     change = Change(f"{kind} {before:g} at {call_site(short=True)}", before, after, factor, kind == "rate")
     if job:
         job.pace.note(change)

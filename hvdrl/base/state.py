@@ -26,6 +26,10 @@ class JobState:
     """How many updates it has made, where an update steps each optimizer at most once."""
     collects: bool = False
     """Whether the training began with the use of an environment, so that its data is experience."""
+    weight: float | None = None
+    """What this rank's samples count for in a step, while the ranks' numbers of them differ. The mean is 1."""
+    rows: int = 0
+    """How many samples this rank has of the batch that is divided now. It is 0 while none is."""
     note: Callable[[str, str], None] = lambda topic, text: None
     """Adds a line to the start summary."""
     on_next_step: Callable[[Any], None] | None = None

@@ -1,42 +1,80 @@
-"""How much of a configured batch, or of a configured number of environment steps, falls to this rank."""
+"""How much of a configured batch falls to this rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from hvdrl.base.frames import call_site
 from hvdrl.base.state import JobState
+from hvdrl.comm.group import Group
 from hvdrl.errors import UnsupportedError
 
 
-class Budget:
-    """Applies the options `batch` and `timesteps`, and knows whether anything has asked it to."""
+def share(count: int, place: int, ranks: int) -> int:
+    """The ranks' shares add up to the count, and the first are the larger."""
+    return (count + ranks - 1 - place) // ranks
 
-    def __init__(self, state: JobState, report: Callable[[int, int, str], None]) -> None:
+
+def minibatches(held: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
+    """How many samples each rank gives to each minibatch of these `sizes`, if it has `held` so many of their sum."""
+    owners = np.repeat(np.arange(len(held)), held)
+    spread = owners[
+        np.concatenate([(np.arange(own) + 0.5) / max(own, 1) for own in held]).argsort(kind="stable")
+    ]
+    return np.array(
+        [np.bincount(part, minlength=len(held)) for part in np.split(spread, np.cumsum(sizes)[:-1])]
+    )
+
+
+class Budget:
+    """Applies the option `batch`, and knows whether anything has asked it to."""
+
+    def __init__(self, state: JobState, group: Group, report: Callable[[int, int, str], None]) -> None:
         """`report` gets a rank's batch, that of a whole step, and a remark."""
-        self._state = state
-        self._report = report
+        self._state, self._group, self._report = state, group, report
         self.announces = True
         """Whether the first batch is the one to report. An adapter that knows better calls `announce`."""
         self.divides_passes = False
         """Whether a loader's passes are dealt out, so that an epoch has fewer steps."""
         self.cuts_rollouts = False
-        self._batch_known = self._steps_known = self._has_adapter = False
+        self.on_division: Callable[[], None] = lambda: None
+        """Called once, before the first batch is divided."""
+        self._batch_known = self._honoured = False
 
-    def batch(self, configured: int, by_loader: bool = False) -> int:
-        """How many samples this rank takes per step, where one process would take `configured`."""
-        self._has_adapter = self._has_adapter or not by_loader
-        ranks = self._ranks
-        split = self._state.options.batch == "split"
-        if split and configured % ranks:
-            raise ValueError(
-                f"{call_site()}: batch='split' cannot divide a batch of {configured} among {ranks} ranks. "
-                f"Use a multiple of {ranks}, such as {configured + -configured % ranks}, or batch='per_rank'."
-            )
-        own = configured // ranks if split else configured
+    @property
+    def splits(self) -> bool:
+        return self._state.options.splits and self._state.distributed
+
+    def share(self, count: int) -> int:
+        """This rank's part of any number that one process would have whole."""
+        if not self.splits:
+            return count
+        self._honour()
+        return share(count, self._group.rank, self._state.size)
+
+    def batch(self, configured: int, now: bool = True) -> int:
+        """How many samples this rank takes for a step, where one process would take `configured`.
+
+        With `now`, the steps from here on are of that batch. A rank with no share takes one that has no weight.
+        """
+        own = self.share(configured)
         if not self._batch_known and not self._state.on_the_side:
             self._batch_known = True
             if self.announces:
-                self.announce(own)
-        return own
+                self._report(own, configured if self.splits else own * self._ranks, "")
+        if self.splits and now:
+            self.weigh(own, configured)
+        return max(own, min(configured, 1))
+
+    def weigh(self, own: int, whole: int) -> None:
+        """The steps from here on have that many samples, of which this rank has its `own`."""
+        self._honour()
+        weight = own * self._state.size / max(whole, 1)
+        self._state.rows, self._state.weight = max(own, 1), None if weight == 1 else weight
+
+    def release(self) -> None:
+        """No batch is divided any more."""
+        self._state.rows, self._state.weight = 0, None
 
     def announce_again(self) -> None:
         """Another training has begun, whose batch may differ."""
@@ -45,62 +83,38 @@ class Budget:
     def announce(self, own: int, detail: str = "") -> None:
         self._report(own, own * self._ranks, detail)
 
-    def whole_batch(self, configured: int, algorithm: str) -> None:
-        """For an algorithm whose other settings follow its batch size, as an on-policy one's rollout does."""
-        if self._state.options.batch == "split" and self._ranks > 1:
+    def whole_batch(self, configured: int, algorithm: str, reason: str) -> None:
+        """For an algorithm that cannot take the steps of one process."""
+        if self.splits:
             raise UnsupportedError(
-                f"batch='split' is not supported for {algorithm}, whose other settings follow its batch size. "
-                "Divide that, and the length of a rollout if it has one, by hvdrl.size() yourself."
+                f"batch='split' is not supported for {algorithm}, {reason}. Leave the option out, or use --sooner."
             )
         self.batch(configured)
-
-    def steps(self, configured: int, unit: int = 1) -> int:
-        """How many environment steps this rank takes. A share is rounded up to a multiple of `unit`."""
-        self._steps_known = True
-        if self._state.options.timesteps == "per_rank" or self._ranks == 1:
-            return configured
-        return int(-(-configured // (self._ranks * unit)) * unit)
-
-    def whole_steps(self, library: str) -> None:
-        """For a library whose script decides how long the training is."""
-        if self._state.options.timesteps == "split" and self._ranks > 1:
-            raise UnsupportedError(
-                f"timesteps='split' is not supported for {library}, where hvdrl does not see how many environment "
-                "steps the training takes. Divide its length by hvdrl.size() yourself."
-            )
-
-    @property
-    def steps_ignored(self) -> bool:
-        """Whether `timesteps` has had nothing to divide so far."""
-        return self._state.options.timesteps == "split" and not self._steps_known
 
     @property
     def saves_time(self) -> bool:
         """Whether a rank has less to do than one process would."""
         options = self._state.options
-        return options.sooner or "split" in (options.batch, options.timesteps) or self.divides_passes
+        return options.sooner or options.splits or self.divides_passes
 
     def require_honoured(self) -> None:
-        """At the first step: an option that nothing has acted on must not pass in silence.
-
-        An adapter's offline training may go on under `timesteps`, since an online one may follow.
-        """
+        """At the first step: an option that nothing has acted on must not pass in silence."""
         options = self._state.options
-        if options.batch == "split" and not self._batch_known:
+        if options.splits and not self._honoured:
             raise UnsupportedError(
                 f"{call_site()}: batch='split' needs an adapter or a DataLoader, through which hvdrl can divide "
-                "the batch, and this step used neither. Draw batch_size // hvdrl.size() samples yourself."
+                "the batch, and this step used neither. Draw hvdrl.share(batch_size) samples yourself."
             )
         if options.rollout_quorum and not self.cuts_rollouts:
             raise UnsupportedError(
                 f"{call_site()}: rollout_quorum needs an adapter that can end a rollout early, as that of "
                 "Stable-Baselines3 can for its on-policy algorithms, and this step is in none. Leave the option out."
             )
-        if self.steps_ignored and not self._has_adapter:
-            raise UnsupportedError(
-                f"{call_site()}: timesteps='split' needs an adapter's online training loop, and this step is in "
-                "none. Divide the number of steps by hvdrl.size() yourself."
-            )
+
+    def _honour(self) -> None:
+        if not self._honoured:
+            self._honoured = True
+            self.on_division()
 
     @property
     def _ranks(self) -> int:

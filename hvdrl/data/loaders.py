@@ -1,9 +1,10 @@
 """A pass over a `DataLoader` keeps its length and its batches. The ranks start at different places in it."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import torch
@@ -44,6 +45,8 @@ class _Known:
     """Whether the latest pass was cut to one rank's share."""
     purpose: Purpose | None = None
     """Set by the adapter of a library that counts its own steps, and expects a pass to be a share."""
+    parts: deque[tuple[int, int]] = field(default_factory=deque)
+    """Of each divided batch that is yet to be delivered: this rank's rows, and all."""
 
 
 class Loaders:
@@ -64,7 +67,10 @@ class Loaders:
         """In place of `iter(loader)`, which `start` makes."""
         self._divides(loader)  # Now, so that the workers get seeds of this rank's own.
         is_stream = isinstance(loader.dataset, IterableDataset) and self._is_eligible(loader)
-        return self._stream(loader, start(), start) if is_stream else start()
+        if is_stream:
+            return self._stream(loader, start(), start)
+        (known := self._known(loader)).parts.clear()
+        return _Weighing(start(), known.parts, self._budget) if self._budget.splits else start()
 
     def index_sampler(self, loader: DataLoader[Any], sampler: Any) -> Any:
         """What the loader draws its indices from, in place of its own sampler."""
@@ -88,7 +94,8 @@ class Loaders:
     def length(self, loader: DataLoader[Any], sampler: Any) -> int:
         known, options = self._known(loader), self._state.options
         shortens = known.purpose or (options.sooner and torch.is_grad_enabled() and known.short is not False)
-        splits = options.batch == "split" and (known.purpose or not known.shared)
+        splits = options.splits and not known.shared
+        shortens = shortens and not (options.splits and known.purpose == "training")
         if not (shortens or splits) or not self._is_eligible(loader):
             return len(sampler)
         ranks = len(self._group.active) if shortens and known.shared and options.shard else 1
@@ -106,6 +113,7 @@ class Loaders:
         log.debug("loader: the pass at %s is in the order of one process", call_site())
         known.short, remaining = False, iter(sampler)
         for batch in remaining:
+            known.parts.append((0, 0))
             yield batch
             if self._state.steps > steps and self._is_eligible(loader):
                 if self._is_shared(loader, at_a_pass=True):
@@ -119,11 +127,14 @@ class Loaders:
         size = self._batch_size(known, sampler) if plain else 0
         if not self._is_shared(loader, at_a_pass=True):
             log.debug("loader: the pass at %s is over this rank's own data", call_site())
+            if plain and known.purpose != "evaluation":
+                self._budget.batch(sampler.batch_size)
             return BatchSampler(sampler.sampler, size, sampler.drop_last) if plain else sampler
-        source, ranks = sampler.sampler if plain and known.purpose else sampler, len(group.active)
+        shortens = plain and known.purpose and not (self._budget.splits and known.purpose == "training")
+        source, ranks = sampler.sampler if shortens else sampler, len(group.active)
         order = group.broadcast(_WHAT, list(source) if group.leads else None)
         log.debug("loader: the ranks share the pass at %s", call_site())
-        if not (plain and known.purpose):
+        if not shortens:
             return self._dealt(known, order)
         require_enough(len(order), ranks, "samples", "set shard=False")
         self._budget.divides_passes = True
@@ -132,8 +143,11 @@ class Loaders:
 
     def _dealt(self, known: _Known, batches: list[Any]) -> list[Any]:
         options, place, ranks = self._state.options, self._group.position, len(self._group.active)
-        if options.batch == "split" and not known.purpose and all(type(batch) is list for batch in batches):
-            self._budget.batch(max(map(len, batches), default=0), by_loader=True)
+        if options.splits and known.purpose != "evaluation" and all(type(batch) is list for batch in batches):
+            self._budget.batch(max(map(len, batches), default=0), now=False)
+            known.parts += [
+                ((place + 1) * len(b) // ranks - place * len(b) // ranks, len(b)) for b in batches
+            ]
             return [dealing.part(batch, place, ranks) for batch in batches]
         known.short = bool(known.purpose or options.sooner)
         own = dealing.rotated(batches, place, ranks)
@@ -168,7 +182,7 @@ class Loaders:
 
     def _batch_size(self, known: _Known, sampler: BatchSampler) -> int:
         configured = sampler.batch_size
-        return configured if known.purpose == "evaluation" else self._budget.batch(configured, by_loader=True)
+        return configured if known.purpose == "evaluation" else self._budget.batch(configured, now=False)
 
     def _counted(self, known: _Known, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -201,6 +215,26 @@ class Loaders:
             rows = loader.dataset if subset is None else Subset(loader.dataset, subset)
             self._overlaps.compare("a DataLoader's dataset", rows, loader, loader.dataset)
         return known.shared
+
+
+class _Weighing(Iterator[Any]):
+    """A loader's iterator. Workers take their indices ahead, so a batch's weight is set only as it is delivered."""
+
+    def __init__(self, batches: Iterator[Any], parts: deque[tuple[int, int]], budget: Budget) -> None:
+        self._batches, self._parts, self._budget = batches, parts, budget
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        own, whole = self._parts.popleft() if self._parts else (0, 0)
+        if whole:
+            self._budget.weigh(own, whole)
+        return batch
 
 
 @dataclass

@@ -41,9 +41,16 @@ def rollout(steps: int, least: int, factor: int) -> int:
 
 def rate_factor(options: Options, factor: int, on_policy: bool) -> float:
     """`docs/sooner.md` has the measurements behind these."""
-    if options.lr_scale != "none" and factor > 1:
+    if options.lr_scale != "auto" and factor > 1:
         return options.lr_factor(factor)
     return math.sqrt(factor) if on_policy else factor
+
+
+class Scaled(int):
+    """A small count that the script has scaled. Python shares its plain small integers, so identity would not tell."""
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
 
 
 class Change(NamedTuple):
@@ -103,9 +110,9 @@ class Pace:
             self._changes[id(change.after)] = change._replace(turn=self._state.turns)
 
     def is_scaled(self, value: object) -> bool:
-        """Whether this very object is one that the script has scaled. Python shares its small integers."""
+        """Whether this very object is one that the script has scaled."""
         self._adopt_early()
-        return id(value) in self._changes and not (isinstance(value, int) and value <= 256)
+        return id(value) in self._changes or isinstance(value, Scaled)
 
     def lr_factor(self, optimizer: Any, ramp: bool = True) -> float:
         """Before each step."""

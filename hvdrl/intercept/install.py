@@ -19,6 +19,7 @@ from hvdrl.host.devices import Hardware
 from hvdrl.host.workers import Workers
 from hvdrl.intercept import (
     backward,
+    batches,
     children,
     clipping,
     console,
@@ -42,6 +43,7 @@ from hvdrl.intercept import (
 )
 from hvdrl.report.reports import Reports
 from hvdrl.report.run import SpooledRun
+from hvdrl.sync.batches import Batches
 from hvdrl.sync.engine import Engine
 from hvdrl.sync.statistics import Statistics
 
@@ -80,6 +82,11 @@ def steps(patches: Patches, engine: Engine) -> None:
     # Last: those above import torch's compiler, which keeps the `Module.__init__` that it finds.
     if engine.discovery:
         modules.install(patches, engine.discovery)
+
+
+def divided_batches(patches: Patches, whole: Batches) -> None:
+    """What looks across a batch sees all ranks' parts."""
+    batches.install(patches, whole)
 
 
 def rank(

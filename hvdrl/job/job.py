@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,7 +69,7 @@ class Job:
         self._best = Best(self.state, self.run, self._modules, self.suspended)
         if isinstance(self.run, SpooledRun):
             self.run.on_metric = self._best.watch
-        self.budget = Budget(self.state, self.reports.batch)
+        self.budget = Budget(self.state, self.group, self.reports.batch)
         self.pace = Pace(self.state, self.reports.scaled, speaks=self.group.rank == 0)
         self.workers = Workers()
         self.ranks: Ranks | None = None
@@ -246,6 +247,7 @@ class Job:
         else:
             self.ranks = Ranks(connection, owner, self._distributing)
         self.engine = self.ranks.engine
+        self.budget.on_division = partial(install.divided_batches, self._distributing, self.ranks.batches)
 
     def _on_abort(self, failure: Failure) -> None:
         """In the watchdog's thread, while the script may be anywhere."""
@@ -310,7 +312,7 @@ class Job:
         if self.automatic and not self.budget.saves_time:
             self.reports.summary.note(
                 "speed",
-                "each rank takes all of the script's steps, so the job will not end earlier; with --sooner it does",
+                "each rank takes all of the script's steps, so the job will not end earlier; with --split it does",
             )
         self.reports.start(self.ranks.engine.optimizers())
 
@@ -347,8 +349,6 @@ class Job:
                 "No optimizer stepped in this job, so whatever it has learned is rank 0's alone. hvdrl works through "
                 "torch.optim.Optimizer.step(), in the rank's own process."
             )
-        if self.ranks and stepped and self.budget.steps_ignored and self.group.rank == 0:
-            warn("timesteps='split' has had no effect: it divides online training, and this job had none.")
         self._best.warn_if_unused()
         if self.files:
             self.files.finish()

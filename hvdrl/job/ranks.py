@@ -26,6 +26,7 @@ from hvdrl.intercept import experience, install
 from hvdrl.job.trainings import Trainings
 from hvdrl.report.findings import Findings
 from hvdrl.sync import local, walk
+from hvdrl.sync.batches import Batches
 from hvdrl.sync.breaks import Breaks
 from hvdrl.sync.discovery import Discovery
 from hvdrl.sync.engine import Engine
@@ -58,6 +59,7 @@ class Ranks:
         lockstep, state = world.lockstep, owner.state
         self._owner = owner
         self.workers = owner.workers
+        self.batches = Batches(lockstep, state)
         self.findings = Findings(lockstep)
         self.overlaps = Overlaps(lockstep, state, local.holds)
         self.statistics = Statistics(lockstep, self.workers)
@@ -106,7 +108,7 @@ class AutomaticRanks(Ranks):
         self._group = lockstep = world.lockstep
         self._state = state = owner.state
         self._attached: Mapping[str, Any] = {}
-        self._is_new = True
+        self._is_new, self._budget = True, budget
         self._breaks = Breaks(lockstep, self.findings.say)
         self.seeds = Seeds(lockstep, state)
         self.trainings = trainings = Trainings(state, self.seeds, self.engine, self, outside)
@@ -205,6 +207,7 @@ class AutomaticRanks(Ranks):
         self._untrained.note_parting(things)
 
     def rejoined(self) -> None:
+        self._budget.release()
         if self.files:
             self.files.view.appends.resume()
 

@@ -62,6 +62,8 @@ class Loop:
     """Whether the job has a `checkpoint_dir`, and this loop saves there."""
     step = 0
     """How many steps the checkpoint had behind it."""
+    resized = False
+    """Whether another number of ranks wrote the checkpoint."""
     is_own = False
     """Whether it is the script's own loop, and not a library's."""
     replays_steps = False
@@ -141,7 +143,10 @@ class SavedLoop(Loop):
         if self._previous:
             self._loaded = Saved(self._previous, is_signed or state.options.trust_checkpoints, group.rank)
             self.step, self.files, self._packs = self._previous.step, self._loaded.files, self._loaded.packs
-            self._lacks_buffers = not self._loaded.own["buffers"]
+            self._lacks_buffers, self.resized = (
+                not self._loaded.own["buffers"],
+                self._loaded.ranks != group.size,
+            )
         self._saved_step, self._turns = self.step, 0
         self._schedule = Schedule(self._state.options.checkpoint_every or _EVERY, self.step)
         self._countdown, self._stride, self._polled = 1, 1, -math.inf
@@ -303,7 +308,7 @@ class SavedLoop(Loop):
             "another model", next(filter(None, self._group.gather("resume", lines, True).values()), ())
         )
         growth = self._group.size / saved.ranks
-        is_retuned = growth != 1 and self._state.options.sooner
+        is_retuned = growth != 1 and (self._state.options.sooner or self._state.options.splits)
         if self._state.options.resume != "any" and not is_retuned:
             lines = list(settings.differences(saved.shared.get("settings", {}), self.settings, growth))
             advice = ", or set resume='any' (--resume any) to continue that job with these settings"

@@ -259,7 +259,7 @@ class Engine:
             self._synchronize(optimizer, tracked)
         else:  # An optimizer may read its settings before it calls the closure.
             self._agree_on_settings(optimizer, tracked)
-        fuse = self._state.options.sooner and closure is None
+        fuse = (self._state.options.sooner or self._state.options.splits) and closure is None
         self.tuning.apply(optimizer, lr_factor, tracked.foreach, fuse)
         if closure is None:
             return None

@@ -68,8 +68,6 @@ class Reducer:
         """`own_gradients` sees them before each average, with the sum of each part that is on the host."""
         self.count = 0
         """How many sets of buffers there have been. A set's number is part of its headers."""
-        self.weight: float | None = None
-        """What this rank's gradient counts for, while the ranks' differ. Their mean is 1."""
         self.touches = Touches()
         self.early = EarlySums(lockstep, self.touches, self._may_sum_early)
         self._has_graphs = False
@@ -194,9 +192,9 @@ class Reducer:
                 return riders
             if not needed:  # Another rank has gone through one more backward pass.
                 gradients.gather(params)
-            if self.weight:
+            if (weight := self._state.weight) is not None:
                 for buffer in gradients.buffers:
-                    buffer.flat.mul_(self.weight)
+                    buffer.flat.mul_(weight)
             return [buffer.whole.load(lockstep.size) for buffer in gradients.buffers] + riders
 
         start, waited = perf_counter(), lockstep.seconds_waiting
@@ -300,7 +298,7 @@ class Reducer:
         return self._lockstep.sum(f"capture and later {what}", load_and_record, needed, notes, captured=True)
 
     def _may_sum_early(self) -> bool:
-        return not (self._has_graphs or self.weight or self._state.suspended)
+        return self._state.weight is None and not (self._has_graphs or self._state.suspended)
 
     def _finish_early(self, gradients: FlatGradients, params: Params, what: str, scaled: bool) -> Look | None:
         """None unless the sums that the backward pass has started give the mean."""
@@ -334,7 +332,7 @@ class Reducer:
         totals = [part.sum().item() for part in own if not cuda.is_queued(part)]
         if not capture:
             self._own_gradients(own, totals)
-        measured = own and noise.is_measured(step) and not (again or self.weight or capture)
+        measured = own and noise.is_measured(step) and self._state.weight is None and not (again or capture)
         length = noise.square(own) if measured else None
         if scaled:
             return Look(None, length)

@@ -224,18 +224,14 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @on_ranks(2, via=["mpi"], job=False)
-@pytest.mark.parametrize(
-    ("option", "text"),
-    [("batch", "cannot divide the batches .* it is a stream"), ("timesteps", "for Lightning")],
-)
-def test_options_that_cannot_be_honoured_are_refused(option, text):
+def test_a_stream_is_not_divided():
     pl = lightning()
 
-    @hvdrl.distribute(**{option: "split"})
+    @hvdrl.distribute(batch="split")
     def fit():
         trainer_of(pl).fit(module_of(pl), DataLoader(Stream(), batch_size=4))
 
-    with pytest.raises(hvdrl.UnsupportedError, match=text):
+    with pytest.raises(hvdrl.UnsupportedError, match=r"cannot divide the batches .* it is a stream"):
         fit()
 
 

@@ -218,16 +218,6 @@ def test_save_load_and_go_on():
     assert sorted(os.listdir()) == ["agent.zip", "replay.pkl"]
 
 
-@pytest.mark.ranks(via=["mpi"], batch="split", timesteps="split")
-def test_divided_batches_and_timesteps():
-    model, sizes = create("SAC"), set()
-    model.critic.register_forward_pre_hook(lambda module, inputs: sizes.add(len(inputs[0])))
-    model.learn(50)
-    assert (model.num_timesteps, sizes, model.batch_size) == (25, {4}, 8)
-    with pytest.raises(hvdrl.UnsupportedError, match="batch='split' is not supported for PPO"):
-        create("PPO").learn(32)
-
-
 @pytest.mark.parametrize("name", ["PPO", "SAC", "ARS"])
 def test_one_process_is_the_plain_library(name):
     def train():

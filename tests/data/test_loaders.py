@@ -137,12 +137,6 @@ def test_a_ranks_own_table_is_not_divided():
     assert [batch[0] % 100 for batch in numbers(DataLoader(table, batch_size=2))] == [0, 2]
 
 
-@pytest.mark.ranks(job=False, via=["mpi"])
-def test_timesteps_are_refused_for_a_loader():
-    with pytest.raises(hvdrl.UnsupportedError, match="needs an adapter's online training loop"):
-        hvdrl.distribute(numbers, timesteps="split")(DataLoader(range(8), batch_size=2))
-
-
 @pytest.mark.parametrize("seed", range(60))
 def test_every_way_of_dealing(seed):
     draw = random.Random(seed)

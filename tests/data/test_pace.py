@@ -59,10 +59,9 @@ def test_a_bad_value_is_refused(name, value):
         getattr(hvdrl, f"scale_{name}")(value)
 
 
-@pytest.mark.parametrize("name", ["batch", "timesteps"])
-def test_the_work_is_not_divided_twice(launch, folder, name):
-    ended = launch(*hvdrl_run(2), "--sooner", f"--{name}", "split", write_script(folder, "print('ran')"))
-    assert (ended.code, ended.out, "divided twice" in ended.err) == (2, "", True), ended
+def test_the_work_is_not_divided_twice(launch, folder):
+    ended = launch(*hvdrl_run(2), "--sooner", "--batch", "split", write_script(folder, "print('ran')"))
+    assert (ended.code, ended.out, "Leave one out" in ended.err) == (2, "", True), ended
 
 
 def rates_used(rate, steps):

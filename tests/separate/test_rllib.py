@@ -136,9 +136,9 @@ def test_the_scripts_loop_resumes(name, buffers):
     assert len({repr(each) for each in hvdrl.gather(seen[3][2])}) == 1
 
 
-@pytest.mark.ranks(2, via=["mpi"], timesteps="split")
-def test_divided_timesteps_are_refused():
-    with pytest.raises(hvdrl.UnsupportedError, match="timesteps='split' is not supported for RLlib"):
+@pytest.mark.ranks(2, via=["mpi"], batch="split")
+def test_divided_batches_are_refused():
+    with pytest.raises(hvdrl.UnsupportedError, match="batch='split' is not supported for DQN"):
         configuration("DQN").build_algo()
 
 

@@ -25,8 +25,8 @@ def check_conformance(
     hvdrl, and defines two functions. `train()` seeds itself, takes at least two optimizer steps, and saves an
     agent in the working directory. `load()` opens that agent again.
 
-    The script runs three times: on `ranks` ranks, in a job of one process, and in a process that cannot import
-    hvdrl. Each run is stopped after `timeout` seconds.
+    The script runs five times: on `ranks` ranks, in a job of one process, in a process that cannot import hvdrl,
+    on the ranks with `batch="split"`, and in one process on their samples. Each run is stopped after `timeout` seconds.
     """
     script = Path(script).resolve(strict=True)
     if ranks < 2:
@@ -38,7 +38,11 @@ def check_conformance(
             return _run(root, mode, count, [library, str(script)], timeout)
 
         records = Records(run("ranks", ranks), *run("one"), *run("plain"))
-    if broken := broken_promises(records):
+        run("split", ranks)
+        if any(root.glob("steps.*")):
+            run("replay")
+        findings = [text for path in root.glob("findings.json") for text in json.loads(path.read_text())[:3]]
+    if broken := broken_promises(records) + [f"  the steps of one process: {text}" for text in findings]:
         raise AssertionError(f"The adapter for {library} does not conform.\n" + "\n".join(broken))
 
 
@@ -68,4 +72,5 @@ def _run(root: Path, mode: str, count: int, arguments: list[str], timeout: float
                 started.kill()
     if ending:
         raise AssertionError(f"The {mode!r} run had {ending}:\n{log.read_text(errors='replace')[-6000:]}")
-    return [Record(**json.loads((root / f"{mode}.{rank}.json").read_text())) for rank in range(count)]
+    paths = (path for rank in range(count) for path in root.glob(f"{mode}.{rank}.json"))
+    return [Record(**json.loads(path.read_text())) for path in paths]

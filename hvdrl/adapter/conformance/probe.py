@@ -14,7 +14,7 @@ import types
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -97,6 +97,25 @@ def _in_job(train: Callable[[], None], library: str) -> tuple[int, tuple[str, ..
     return identity.rank(), ("hvdrl.", f"{entries[0].module}.")
 
 
+def _divided(mode: str, train: Callable[[], None], root: Path) -> None:
+    """The ranks record their steps under `batch="split"`, unless that is refused. One process then replays them."""
+    from hvdrl.adapter.conformance import steps
+    from hvdrl.api import distribute, identity
+    from hvdrl.errors import UnsupportedError
+
+    if mode == "split":
+        with suppress(UnsupportedError):
+            with steps.recorded() as found:
+                distribute.distribute(train, batch="split")()
+            (root / f"steps.{identity.rank()}").write_bytes(pickle.dumps(found))
+        return
+    with steps.replayed(
+        [pickle.loads(path.read_bytes()) for path in sorted(root.glob("steps.*"))]
+    ) as findings:
+        distribute.distribute(train)()
+    (root / "findings.json").write_text(json.dumps(findings))
+
+
 def _try_loading(load: Callable[[], None], folder: Path) -> str:
     os.chdir(folder)
     try:
@@ -114,12 +133,15 @@ def _count_runs(store: Path) -> int:
 
 
 def main(mode: str, library: str, script: str) -> None:
-    """`mode` is "ranks", "one" or "plain". The record goes beside the working directory."""
+    """`mode` is "ranks", "one", "plain", "split" or "replay". The record goes beside the working directory."""
     folder = Path.cwd()
     sys.path[0], sys.argv = os.path.dirname(script), [script]
     if mode == "plain":
         sys.modules.update(dict.fromkeys(["hvdrl", "horovod"]))  # type: ignore[arg-type]
-    functions, recorder = runpy.run_path(script), Recorder()
+    functions = runpy.run_path(script)
+    if mode in ("split", "replay"):
+        return _divided(mode, functions["train"], folder.parent)
+    recorder = Recorder()
     before = dict(_functions())
     with warnings.catch_warnings(record=True) as caught:
         rank, ours = _plainly(functions["train"]) if mode == "plain" else _in_job(functions["train"], library)

@@ -77,7 +77,7 @@ def test_online_updates_start_when_every_buffer_is_ready():
     assert_distinct(batches[0].observations.tolist())
 
 
-@pytest.mark.ranks(via=["mpi"], timesteps="split")
+@pytest.mark.ranks(via=["mpi"], batch="split")
 def test_from_offline_to_online_with_divided_steps():
     algo, env = create("DQN"), gym.make("CartPole-v1")
     episodes = record(task="CartPole-v1")
@@ -85,7 +85,7 @@ def test_from_offline_to_online_with_divided_steps():
     replay = d3rlpy.dataset.create_fifo_replay_buffer(1000, episodes)
     explorer = d3rlpy.algos.ConstantEpsilonGreedy(0.5)
     algo.fit_online(env, replay, explorer, n_steps=40, n_steps_per_epoch=20, callback=compare_ranks, **QUIET)
-    assert algo.grad_step == 5 + 20
+    assert algo.grad_step == 5 + 40
     assert_distinct(replay.episodes[-1].observations.tolist())
 
 

@@ -210,8 +210,7 @@ def test_episodes_that_overlap_and_an_option_without_effect():
 
     with pytest.raises(hvdrl.SyncError, match="episodes overlap without being equal: rank 1 has 62%"):
         hvdrl.distribute(train)(lambda dataset: dataset)
-    (unused,), _ = warnings_of(train, hvdrl.local, timesteps="split")
-    assert "timesteps='split' has had no effect" in unused
+    assert warnings_of(train, hvdrl.local)[0] == []
 
 
 def test_what_is_refused():

@@ -138,13 +138,6 @@ def test_workers_seeded_before_training_explore_apart():
         assert len(np.unique(np.concatenate(hvdrl.gather(column)), axis=0)) == 16
 
 
-@pytest.mark.ranks(via=["mpi"], batch="split", timesteps="split")
-def test_divided_batches_and_timesteps():
-    algorithm = RECIPES["DQN"][1]()
-    result, seen = run(algorithm, collector(algorithm, DummyVectorEnv([TASKS["discrete"]])))
-    assert (result.train_step, {len(batch) for batch in seen}) == (32, {4})
-
-
 @pytest.mark.parametrize("name", ["PPO", "SAC", "CQL", "TRPO"])
 def test_one_process_is_the_plain_library(name):
     def seeded():

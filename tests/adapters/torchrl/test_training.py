@@ -12,6 +12,7 @@ from torchrl.modules import MLP, ValueOperator, value_norm
 from torchrl.record import CSVLogger
 
 import hvdrl
+from hvdrl.api.resumable import forget
 from tests.adapters.torchrl.recipes import Pendulum, acted, actor, build, value
 from tests.resume.support import moved, preempted, signal_last_rank
 from tests.support.models import assert_distinct, assert_same_everywhere, bits, of_rank
@@ -71,15 +72,14 @@ def train_ddpg(env):
     return loss, replay
 
 
-@pytest.mark.ranks(via=["mpi"], timesteps="split")
+@pytest.mark.ranks(via=["mpi"], batch="split")
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_collector_and_a_replay_buffer(parallel):
     with every_step_compared():
         loss, replay = train_ddpg(
             envs.ParallelEnv(2, Pendulum, mp_start_method="fork") if parallel else Pendulum()
         )
-    assert len(replay) == 40
-    assert_distinct(replay[0]["observation"].tolist())
+    assert (len(replay), len(replay["observation"].unique(dim=0)), len(replay.sample())) == (80, 80, 4)
     assert_same_everywhere(list(loss.target_value_network_params.values(True, True)))
 
 
@@ -187,6 +187,7 @@ def test_the_trainer_resumes(buffers):
         )
         trainers.ReplayBufferTrainer(replay, flatten_tensordicts=True).register(trainer)
         trainer.register_op("pre_steps_log", note)
+        forget(seen)
         trainer.train()
         return seen, trainer._optim_count, list(map(bits, loss.parameters()))
 
