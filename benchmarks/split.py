@@ -1,113 +1,139 @@
-"""Offline SAC on Pendulum with `batch="split"`: return against samples and time, on one rank and on several."""
+"""`batch="split"`: the time of as many updates, on the ranks, on one core, and in the best single process."""
 
+import os
 import sys
-import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import d3rlpy
-import gymnasium as gym
 import numpy as np
-from d3rlpy.preprocessing import MinMaxActionScaler, MultiplyRewardScaler
+import torch
 
 import hvdrl
 from hvdrl.benchmarks import tables
-from hvdrl.benchmarks.launches import commands, report, result_of
+from hvdrl.benchmarks.launches import commands
+from hvdrl.benchmarks.rounds import Entry, Stopwatch, alternate, started
 
-SEEDS, BATCH, EPOCHS, STEPS_PER_EPOCH = 5, 256, 6, 100
-_STUDENT_T = 2.776  # For a 95% interval of the mean of five.
+_SINGLE = ("all cores", "all cores, with workers")
+
+
+class _Done(Exception):
+    """The driver wants no more of this task."""
+
+
+def _breakout(stepped: Callable[[], bool], workers: bool) -> None:
+    """With the RL Zoo's settings for Atari."""
+    import ale_py
+    import gymnasium as gym
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+
+    gym.register_envs(ale_py)
+    kind: Any = partial(SubprocVecEnv, start_method="fork") if workers else None
+    envs = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", 8, seed=0, vec_env_cls=kind), 4)
+    rates: Any = {"learning_rate": lambda left: 2.5e-4 * left, "clip_range": lambda left: 0.1 * left}
+    _learn(
+        PPO("CnnPolicy", envs, n_steps=128, n_epochs=4, batch_size=256, ent_coef=0.01, **rates), 1024, stepped
+    )
+    envs.close()
+
+
+def _small(name: str, task: str, every: int, stepped: Callable[[], bool], workers: bool) -> None:
+    """With the library's defaults."""
+    import stable_baselines3
+
+    _learn(vars(stable_baselines3)[name]("MlpPolicy", task, seed=0), every, stepped)
+
+
+def _learn(model: Any, every: int, stepped: Callable[[], bool]) -> None:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Timer(BaseCallback):
+        stopping = False
+
+        def _on_rollout_start(self) -> None:
+            if model.num_timesteps % every == 0 and model.num_timesteps >= getattr(
+                model, "learning_starts", 0
+            ):
+                self.stopping = self.stopping or not stepped()
+
+        def _on_step(self) -> bool:
+            return not self.stopping
+
+    model.learn(10**7, Timer())
+
+
+def _cql(pixels: bool, stepped: Callable[[], bool], workers: bool) -> None:
+    """d3rlpy's defaults: a batch of 256 with Hopper's sizes, or one of 32 stacks of frames."""
+    import d3rlpy
+
+    draw, rows = np.random.default_rng(0), 2000
+    observations = (
+        draw.integers(256, size=(rows, 4, 84, 84), dtype=np.uint8) if pixels else draw.random((rows, 11))
+    )
+    actions = draw.integers(4, size=(rows, 1)) if pixels else draw.uniform(-1, 1, (rows, 3))
+    data = d3rlpy.dataset.MDPDataset(
+        observations, actions, draw.random((rows, 1)), np.arange(rows) % 100 == 99
+    )
+    scaler = d3rlpy.preprocessing.PixelObservationScaler()
+    algo = (
+        d3rlpy.algos.DiscreteCQLConfig(observation_scaler=scaler) if pixels else d3rlpy.algos.CQLConfig()
+    ).create()
+
+    def callback(*_: Any) -> None:
+        if not stepped():
+            raise _Done
+
+    quiet: Any = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
+    with suppress(_Done):
+        algo.fit(data, 10**6, 10**6, callback=callback, **quiet)
+
+
+_TASKS: dict[str, tuple[Callable[[Callable[[], bool], bool], None], int]] = {
+    "PPO on Breakout, a rollout": (_breakout, 1),
+    "CQL, an update": (partial(_cql, False), 12),
+    "Discrete CQL from pixels, an update": (partial(_cql, True), 20),
+    "SAC on Pendulum, two updates": (partial(_small, "SAC", "Pendulum-v1", 2), 40),
+    "PPO on CartPole, a rollout": (partial(_small, "PPO", "CartPole-v1", 2048), 1),
+}
+"""Each with the number of its steps in a round."""
 
 
 def run(ranks: int, rounds: int, plots: Path | None) -> None:
-    launchers = {"1 rank": ("python", 1), f"{ranks} ranks": ("horovodrun", ranks)}
-    by_seed = [
-        [result_of(commands(*how, "split", seed)) for how in launchers.values()] for seed in range(SEEDS)
-    ]
-    curves = dict(zip(launchers, np.array(by_seed).transpose(1, 3, 0, 2), strict=True))
-    alone = curves["1 rank"][0][:, -1]
-    rows = [
-        [
-            name,
-            f"{returns[:, -1].mean():.0f} ± {_margin(returns)[-1]:.0f}",
-            tables.spread(alone / seconds[:, -1]),
-        ]
-        for name, (seconds, returns) in curves.items()
-    ]
-    title = f"SAC after {EPOCHS * STEPS_PER_EPOCH} steps of {BATCH} samples, {SEEDS} seeds"
-    tables.show(title, ["", "return, with its 95% interval", "speed against one rank"], rows)
-    if plots:
-        _plot(curves, title, plots / "split.png")
-
-
-def _margin(returns: np.ndarray) -> np.ndarray:
-    return _STUDENT_T * returns.std(axis=0, ddof=1) / np.sqrt(SEEDS)
-
-
-def _plot(curves: dict[str, np.ndarray], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    by_samples, by_time = figure.subplots(1, 2, sharey=True)
-    samples = np.arange(1, EPOCHS + 1) * STEPS_PER_EPOCH * BATCH / 1000
-    for name, (seconds, returns) in curves.items():
-        mean, margin = returns.mean(axis=0), _margin(returns)
-        for axes, x in [(by_samples, samples), (by_time, seconds.mean(axis=0))]:
-            axes.plot(x, mean, label=name)
-            axes.fill_between(x, mean - margin, mean + margin, alpha=0.2)
-    by_samples.set(xlabel="thousand samples", ylabel="return")
-    by_time.set(xlabel="seconds of training")
-    by_time.legend(loc="lower right")
-    figure.suptitle(f"{title}: means and 95% intervals")
-    figure.savefig(path, dpi=120)
-
-
-def _random_transitions(seed: int, episodes: int = 400, length: int = 50) -> d3rlpy.dataset.MDPDataset:
-    envs, rng = gym.make_vec("Pendulum-v1", episodes, "sync"), np.random.default_rng(seed)
-    observations, rewards = [envs.reset(seed=seed, options={"y_init": 8.0})[0]], []
-    actions = rng.uniform(-2, 2, (length, episodes, 1)).astype(np.float32)
-    for action in actions:
-        observation, reward, *_ = envs.step(action)
-        observations.append(observation)
-        rewards.append(reward[:, None])
-    columns = (
-        np.swapaxes(c, 0, 1).reshape(episodes * length, -1) for c in (observations[:-1], actions, rewards)
-    )
-    ends = np.arange(1, episodes * length + 1) % length == 0
-    return d3rlpy.dataset.MDPDataset(*columns, terminals=np.zeros_like(ends), timeouts=ends)
-
-
-@hvdrl.main_only
-def _evaluate(algo: d3rlpy.algos.SAC) -> float:
-    envs = gym.make_vec("Pendulum-v1", 20, "sync")
-    observations, total = envs.reset(seed=10_000)[0], 0.0
-    for _ in range(200):
-        observations, rewards, *_ = envs.step(algo.predict(observations))
-        total += rewards.mean()
-    return total
-
-
-@hvdrl.distribute(batch="split", tracking=False)
-def main(seed: int) -> None:
-    d3rlpy.seed(seed)
-    data = _random_transitions(seed)
-    algo = d3rlpy.algos.SACConfig(
-        batch_size=BATCH,
-        gamma=0.98,
-        tau=0.1,
-        actor_learning_rate=3e-3,
-        critic_learning_rate=3e-3,
-        initial_temperature=0.1,
-        action_scaler=MinMaxActionScaler(np.array([-2.0]), np.array([2.0])),
-        reward_scaler=MultiplyRewardScaler(0.1),
-    ).create()
-    algo.build_with_dataset(data)
-    curve, seconds, start = [], 0.0, time.perf_counter()
-    for _ in algo.fitter(data, EPOCHS * STEPS_PER_EPOCH, STEPS_PER_EPOCH, save_interval=EPOCHS):
-        seconds += time.perf_counter() - start
-        curve.append((seconds, _evaluate(algo)))
-        start = time.perf_counter()
-    if hvdrl.is_main():
-        report(curve)
+    cores = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
+    entries = {
+        "split": Entry(commands("horovodrun", ranks, "split", "split"), ranks, {}),
+        "one core": Entry(commands("python", 1, "split", "core"), 1, {"OMP_NUM_THREADS": "1"}),
+        _SINGLE[0]: Entry(commands("python", 1, "split", "threads"), 1, cores),
+        _SINGLE[1]: Entry(commands("python", 1, "split", "workers"), 1, cores),
+    }
+    rows = []
+    with started(entries) as contenders:
+        for task, (_, steps) in _TASKS.items():
+            found = alternate(contenders, rounds, steps)
+            seconds = {name: np.array([each[0].total for each in own]) for name, own in found.items()}
+            best = min(
+                _SINGLE if "Breakout" in task else _SINGLE[:1], key=lambda name: np.median(seconds[name])
+            )
+            best = min(best, "one core", key=lambda name: np.median(seconds[name]))
+            ratios = (tables.spread(seconds[name] / seconds["split"]) for name in ("one core", best))
+            shares = np.median(
+                [(own.communicating, own.waiting) / np.array(own.total) for own, *_ in found["split"]], 0
+            )
+            milliseconds = f"{1000 * np.median(seconds['split']):.1f}"
+            rows.append([task, milliseconds, *ratios, best, *(f"{share:.0%}" for share in shares)])
+    header = ["", "ms", "against one core", "against the best process", "which is", "summing", "waiting"]
+    tables.show(f"{ranks} ranks with batch='split', {rounds} rounds", header, rows)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    how, stopwatch = sys.argv[1], Stopwatch(settling=0)
+    if how == "core":
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    torch.manual_seed(0)
+    for task, _ in _TASKS.values():
+        train = hvdrl.distribute(task, batch="split", tracking=False) if how == "split" else task
+        train(stopwatch.stepped, how == "workers")

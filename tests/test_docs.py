@@ -46,6 +46,14 @@ def test_the_cleanrl_page_learns(launch, folder):
     assert sum(falls[-5:]) < 0.5 * sum(falls[:5])
 
 
+@pytest.mark.thorough
+def test_the_divided_ppo_learns(launch, folder):
+    ended = launch(*hvdrl_run(2), "--split", write_script(folder, code("docs/split.md")), tracking=True)
+    assert (ended.code, "HvdrlWarning" in ended.err) == (0, False), ended
+    falls = [value for _, value in tracking.curve(folder, *tracking.runs(folder), "falls")]
+    assert (15 < falls[0] < 32, sum(falls[-5:]) < 0.5 * sum(falls[:5])) == (True, True)
+
+
 @pytest.mark.slow
 def test_the_optuna_study(launch, folder):
     ended = launch(*hvdrl_run(2), write_script(folder, code("docs/optuna.md")))

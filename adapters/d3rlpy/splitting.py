@@ -35,7 +35,7 @@ def _joined(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Functions:
-    """AWAC multiplies a softmax by the length of its batch, so that the weights' mean is 1."""
+    """AWAC multiplies a softmax by the length of its batch, and its loss is a sum, which a part has to stand for."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch.nn.functional, name)
@@ -43,7 +43,6 @@ class _Functions:
     def softmax(self, x: torch.Tensor, dim: int) -> torch.Tensor:
         if not (Session.is_open() and Session.current().work.splits):
             return torch.softmax(x, dim)
-        weights = (
-            x - max(Session.current().group.gather("weigh the advantages", x.max().item()).values())
-        ).exp()
-        return weights / _joined(lambda: weights.mean()) / len(x)
+        ranks = Session.current().group.gather("weigh the advantages", (x.max().item(), len(x))).values()
+        weights = (x - max(most for most, _ in ranks)).exp()
+        return weights / _joined(lambda: weights.mean()) * sum(count for _, count in ranks) / len(x) ** 2

@@ -197,7 +197,6 @@ def _wait_for_buffer(
 def _sample(kind: type, original: Callable[..., Any], buffer: Any, batch_size: int, *a: Any, **k: Any) -> Any:
     if type(buffer) is kind:  # Not again for a subclass that calls `super()`.
         session = Session.current()
-        batch_size = session.work.batch_size(batch_size)
         session.record.count_samples(batch_size)
         return session.work.samples(original(buffer, batch_size, *a, **k))
     return original(buffer, batch_size, *a, **k)

@@ -90,7 +90,8 @@ class Division:
         """The other environments stand still until `learn` returns."""
         places = [(self._model, name) for name in ("_last_obs", "_last_original_obs", "_last_episode_starts")]
         for part in parts:
-            self._sooner.set(part, "num_envs", rows.stop - rows.start)
+            if "num_envs" in vars(part):
+                self._sooner.set(part, "num_envs", rows.stop - rows.start)
             places += [
                 (part, name)
                 for name in (*_ROWS[type(part).__name__].split(), "reset_infos", "_seeds", "_options")
@@ -141,6 +142,7 @@ class Division:
             return original(model, *args, **kwargs)
         if "gradient_steps" in kwargs:
             kwargs["gradient_steps"] = self._updates(kwargs["gradient_steps"])
+            kwargs["batch_size"] = self._session.work.batch_size(kwargs["batch_size"])
         with self._session.work.updating():
             original(model, *args, **kwargs)
         logged = model.logger.name_to_value
@@ -165,7 +167,7 @@ def _parts(envs: Any) -> Iterator[Any]:
     own = vars(envs)
     helpers = own.get("sub_stacked_observations", {}).values()
     for inner in (own.get("venv"), own.get("stacked_obs"), *helpers):
-        if hasattr(inner, "num_envs"):
+        if hasattr(inner, "observation_space"):
             yield from _parts(inner)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tianshou.algorithm import GAIL, NPG, PSRL, TD3BC
+from tianshou.algorithm import GAIL, NPG, PSRL, TD3BC, DiscreteCRR
 from tianshou.algorithm.algorithm_base import Algorithm, OnPolicyAlgorithm
 from tianshou.algorithm.multiagent.marl import MARLDispatcher
 from tianshou.data import BaseCollector, Batch, SequenceSummaryStats
@@ -189,6 +189,8 @@ def _why_whole(algorithm: Any) -> str:
     """Why its steps would not be those of one process, if the ranks divided its batches."""
     if isinstance(algorithm, GAIL):
         return "whose discriminator cuts batches of its own"
+    if isinstance(algorithm, DiscreteCRR):
+        return "whose loss multiplies each sample with every other of its batch"
     if hasattr(algorithm, "wrapped_algorithm"):
         return "whose curiosity loss is computed before the batch is divided"
     return "whose agents each have a part of the batch" * hasattr(algorithm, "_dispatcher")

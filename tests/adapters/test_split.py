@@ -1,6 +1,7 @@
-"""With `batch="split"`, the ranks take the steps of one process, for every algorithm, and every count is the script's."""
+"""With `batch="split"`, the ranks take the steps of one process, and every count is the script's."""
 
 import random
+import re
 from functools import partial
 
 import d3rlpy
@@ -106,8 +107,8 @@ def test_tianshou_takes_the_steps_of_one_process(name):
         source = recorded(task) if is_offline else test_tianshou.collector(algorithm, envs)
         test_tianshou.run(algorithm, source, batch_size=7, max_epochs=1)
 
-    if name in (*test_tianshou.REFUSED, "GAIL") or "Wrapper" in name or "MultiAgent" in name:
-        with pytest.raises(hvdrl.UnsupportedError, match=name):
+    if name in (*test_tianshou.REFUSED, "GAIL", "DiscreteCRR") or re.search("Wrapper|MultiAgent|MARL", name):
+        with pytest.raises(hvdrl.UnsupportedError, match="MultiAgent" if "MARL" in name else name):
             divided(train)
     else:
         assert findings(train) == []
@@ -170,8 +171,10 @@ def test_torchrl_takes_the_steps_of_one_process(name):
     def train():
         loss, make_batch = build(name)
         loss.normalize_advantage = True
-        replay = TensorDictReplayBuffer(storage=LazyTensorStorage(99), batch_size=7)
+        replay = TensorDictReplayBuffer(storage=LazyTensorStorage(99), batch_size=9)
         replay.extend(torch.cat([make_batch().detach() for _ in range(3)]))
+        for key in ("advantage", "value_target"):  # A loss would estimate these along the rows.
+            replay.storage._storage.set(key, torch.randn(99, 1))
         optimizer = torch.optim.Adam(loss.parameters(), lr=0.01)
         for _ in range(3):
             descend(loss, optimizer, replay.sample())

@@ -91,6 +91,8 @@ def run(folder, kills, seed, source=SCRIPT):
         job, rank = start(draw.choice(["mpi", "gloo"]), saving, 10**6), draw.randrange(2)
         job.wait_for(folder / "started")
         pid, deadline = int((folder / f"{rank}.pid").read_text()), time.monotonic() + 60
+        while not saved_steps(saved):
+            assert time.monotonic() < deadline, job.wait(1)
         time.sleep(draw.random())
         if number % 2 == 0:  # Rank 0 writes, so only its death cuts a write short.
             pid, rank = int((folder / "0.pid").read_text()), 0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from hvdrl.adapter.parts import Work
 from hvdrl.sync.copies import parameters
@@ -37,17 +37,19 @@ class Steps(NamedTuple):
     steps: list[Step]
 
 
-class _ConstantNoise(TorchDispatchMode):
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        found, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__.rstrip("_")
-        if name in ("randn", "randn_like", "rand", "rand_like", "bernoulli"):
-            found.fill_(1 if name == "bernoulli" else _NORMAL if "randn" in name else _UNIFORM)
-        elif name in ("normal", "uniform"):
-            low, high = (*args[function._schema.is_mutable :], None, None)[:2]
-            low, high = 0.0 if low is None else low, 1.0 if high is None else high
-            found.copy_(
-                torch.as_tensor(low + _NORMAL * high if name == "normal" else low + _UNIFORM * (high - low))
-            )
+class _ConstantNoise(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name.startswith("dropout"):
+            return args[0]
+        found = function(*args, **kwargs)
+        if name in ("randn", "randn_like", "rand", "rand_like"):
+            found.data.fill_(_NORMAL if "randn" in name else _UNIFORM)
+        elif name in ("normal", "normal_", "uniform_"):
+            given = [*args[name.endswith("_") :], *(own for own in kwargs.values() if isinstance(own, float))]
+            low, high = (*given, *(0.0, 1.0)[len(given) :])[:2]
+            constant = low + _UNIFORM * (high - low) if name == "uniform_" else low + _NORMAL * high
+            found.data.copy_(torch.as_tensor(constant))
         elif name == "multinomial":
             found.copy_(args[0].argmax(-1, keepdim=True))
         return found

@@ -121,7 +121,7 @@ def batch_constrained():
         latent_dim=2,
         max_action=2.0,
     )
-    perturbation = continuous.Perturbation(preprocess_net=MLP(input_dim=4, output_dim=1), max_action=2.0)
+    perturbation = continuous.Perturbation(preprocess_net=net(4, action_shape=1), max_action=2.0)
     policy = bcq.BCQPolicy(actor_perturbation=perturbation, critic=critic(), vae=vae, **BOX)
     return ts.BCQ(policy=policy, actor_perturbation_optim=adam(), critic_optim=adam(), vae_optim=adam())
 
