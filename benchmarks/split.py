@@ -120,9 +120,8 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
             )
             best = min(best, "one core", key=lambda name: np.median(seconds[name]))
             ratios = (tables.spread(seconds[name] / seconds["split"]) for name in ("one core", best))
-            shares = np.median(
-                [(own.communicating, own.waiting) / np.array(own.total) for own, *_ in found["split"]], 0
-            )
+            first = [each[0] for each in found["split"]]
+            shares = np.median([np.divide((own.communicating, own.waiting), own.total) for own in first], 0)
             milliseconds = f"{1000 * np.median(seconds['split']):.1f}"
             rows.append([task, milliseconds, *ratios, best, *(f"{share:.0%}" for share in shares)])
     header = ["", "ms", "against one core", "against the best process", "which is", "summing", "waiting"]

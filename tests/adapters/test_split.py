@@ -160,7 +160,7 @@ def test_lightning_takes_the_steps_of_one_process():
 @on_two
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    "name", ["ClipPPOLoss", "A2CLoss", "SACLoss", "DDPGLoss", "DQNLoss", "IQLLoss", "TD3BCLoss"]
+    "name", ["ClipPPOLoss", "A2CLoss", "TD3Loss", "DDPGLoss", "DQNLoss", "IQLLoss", "TD3BCLoss"]
 )
 def test_torchrl_takes_the_steps_of_one_process(name):
     from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
