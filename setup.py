@@ -24,6 +24,7 @@ setup(
         "mpi4py>=4.0",
         "numpy>=1.25",
         "packaging",
+        "pandas>=2.0",
         "psutil",
         "scipy>=1.11",
         "tabulate>=0.9",

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         SyncError,
         UnsupportedError,
     )
+    from hvdrl.experiment.report import compare
     from hvdrl.host.devices import device
     from hvdrl.launcher.function import launch
 
@@ -59,6 +60,7 @@ _MODULES = {
     "api.scaling": "scale_count scale_rate scale_tau",
     "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
+    "experiment.report": "compare",
     "host.devices": "device",
     "launcher.function": "launch",
 }

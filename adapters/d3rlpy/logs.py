@@ -2,12 +2,14 @@
 
 import inspect
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import d3rlpy.base
 from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
+from d3rlpy.metrics import EnvironmentEvaluator
 
 from hvdrl.adapter import Axis, Patches, Session
 
@@ -41,6 +43,7 @@ class Logs:
     def __init__(self, patches: Patches) -> None:
         self._series: weakref.WeakKeyDictionary[Any, _Series] = weakref.WeakKeyDictionary()
         self._of_logger: weakref.WeakKeyDictionary[Any, _Series] = weakref.WeakKeyDictionary()
+        self._last_policy: int | None = None
         patches.wrap_everywhere(d3rlpy.base, "save_config", self._save_config)
         patches.wrap(D3RLPyLogger, "__init__", self._open)
         patches.wrap(D3RLPyLogger, "add_params", self._add_params)
@@ -53,16 +56,20 @@ class Logs:
 
     def begin_loop(self, algo: Any, given: dict[str, Any]) -> None:
         self.record_as(algo)
-        series = self._series.setdefault(algo, _Series(weakref.ref(algo)))
-        series.first_step, series.grad_step = (
-            series.last_step,
-            algo.grad_step,
-        )  # A second `fit` continues the curves.
+        continues = algo not in self._series and algo.impl is not None and _policy(algo) == self._last_policy
+        series = self._series.setdefault(algo, _Series(weakref.ref(algo), algo.grad_step))
+        series.first_step = series.last_step = self._step(algo)  # A second `fit` continues the curves.
+        series.grad_step = algo.grad_step
         series.env_steps = 0 if "env" in given else None
         settings = {name: given[name] for name in _LOOP_SETTINGS if name in given}
         if env := given.get("env") or given.get("eval_env"):
             settings["env"] = getattr(getattr(env, "spec", None), "id", type(env).__name__)
-        Session.current().record.log_params({"d3rlpy": settings})
+        evaluators = given.get("evaluators") or {}
+        returns = [name for name, each in evaluators.items() if isinstance(each, EnvironmentEvaluator)]
+        own = {"return": dict.fromkeys(returns, "evaluation")} | ({"continues": True} if continues else {})
+        record = Session.current().record
+        record.log_params({"d3rlpy": settings, "hvdrl": own})
+        record.log_metrics({"hvdrl/online": "env" in given}, series.first_step)
 
     def count_on(self, algo: Any, axis: Axis) -> None:
         """The loop that has begun is logged in the script's steps."""
@@ -74,6 +81,7 @@ class Logs:
     def save_model(self, algo: Any) -> None:
         if algo.impl is not None:
             self.record_as(algo)
+            self._last_policy = _policy(algo)
             Session.current().record.log_file("model.d3", algo.save)
 
     def _step(self, algo: Any) -> int:
@@ -140,6 +148,14 @@ class Logs:
             self.record_as(series.algo())
             session.record.log_metrics(metrics, series.last_step)
         return metrics
+
+
+def _policy(algo: Any) -> int:
+    """A checksum of the network that acts. A new algorithm that starts with it goes on with that training."""
+    modules = vars(algo.impl.modules)
+    found = next((modules[name] for name in ("policy", "imitator", "q_funcs") if name in modules), None)
+    parts = [part.detach().float().cpu().numpy() for part in found.parameters()] if found is not None else []
+    return zlib.crc32(b"".join(part.tobytes() for part in parts)) if parts else id(algo)
 
 
 def _pooled(totals: list[tuple[float, int]]) -> float:

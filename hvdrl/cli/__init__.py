@@ -1,5 +1,7 @@
 """The `hvdrl` command. Each subcommand has a module, which loads torch only once it runs."""
 
+import json
+import os
 import sys
 
 import click
@@ -12,6 +14,7 @@ from hvdrl.cli.run import run
 from hvdrl.cli.sweep import sweep
 from hvdrl.cli.ui import ui
 from hvdrl.errors import HvdrlError
+from hvdrl.host.trial import WORDS
 from hvdrl.launcher import script
 
 
@@ -23,6 +26,7 @@ def commands() -> None:
 
 def main() -> None:
     """The `hvdrl` command."""
+    sys.argv += json.loads(os.environ.pop(WORDS, "[]"))
     try:
         result = commands(prog_name="hvdrl", standalone_mode=False)
     except click.ClickException as error:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,16 @@ _REPEATED: dict[str, Any] = {
     "multiple": True,
     "callback": lambda context, flag, given: "\n".join(given) or None,
 }
+
+
+def _only(context: click.Context, flag: click.Parameter, given: Sequence[str]) -> str | None:
+    if len(set(given)) > 1:
+        raise click.BadParameter(f"it is given as both {given[0]!r} and {given[-1]!r}, and takes one value.")
+    return next(iter(given), None)
+
+
+ONCE: dict[str, Any] = {"multiple": True, "callback": _only}
+"""For a flag of which click would take the last, and drop the others unsaid."""
 
 
 class Seconds(click.ParamType):

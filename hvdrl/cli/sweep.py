@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from hvdrl.cli.flags import COUNT, FILE, Command, given_options, job_options, require_script
+from hvdrl.cli.flags import COUNT, FILE, ONCE, Command, given_options, job_options, require_script
+from hvdrl.cli.report import show
 from hvdrl.errors import HvdrlError
 from hvdrl.host import slurm
 from hvdrl.host.placement import placement
@@ -18,12 +19,12 @@ from hvdrl.launcher.script import Script
 
 
 @click.command(cls=Command, context_settings={"allow_interspersed_args": False})
-@click.option("--seeds", help="How many seeds, from 0; or the seeds themselves, as in 1,2,7 or 10-14.")
+@click.option(
+    "--seeds", **ONCE, help="How many seeds, from 0; or the seeds themselves, as in 1,2,7 or 10-14."
+)
 @click.option("--grid", "entries", multiple=True, help="A setting and its values, as in lr=1e-4,3e-4.")
 @click.option("--seed-flag", help="The script's name for its seed.  [default: found by itself]")
-@click.option(
-    "--metric", help="What the closing table compares.  [default: the one that looks like a return]"
-)
+@click.option("--metric", multiple=True, help="What the closing tables compare.  [default: each return]")
 @click.option(
     "-np", "--num-proc", "ranks", type=COUNT, default=1, show_default=True, help="Ranks of each trial."
 )
@@ -44,7 +45,9 @@ from hvdrl.launcher.script import Script
 @job_options(but=("checkpoint_dir", "run_name", "resume"))
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def sweep(script: str, arguments: tuple[str, ...], dry_run: bool, metric: str | None, **flags: Any) -> None:
+def sweep(
+    script: str, arguments: tuple[str, ...], dry_run: bool, metric: tuple[str, ...], **flags: Any
+) -> None:
     """Run an unedited script for each seed and setting, and compare the results. All that follows SCRIPT is its own."""
     if placement().size > 1:
         raise click.UsageError(
@@ -100,16 +103,15 @@ def _plan(
     )
 
 
-def _report(folder: Path, metric: str | None) -> int:
-    """Only a metric that was asked for can fail the command."""
-    from hvdrl.experiment import report
-    from hvdrl.experiment.results import Request
+def _report(folder: Path, metric: tuple[str, ...]) -> int:
+    """A script that logs no return does not fail the command."""
+    from hvdrl.report.history import StoreError
 
     print(file=sys.stderr)
     try:
-        report.report(report.Choice([str(folder)]), metric, Request())
+        show([str(folder)], {"metric": metric})
     except HvdrlError as error:
         again = shlex.join(["hvdrl", "report", os.path.relpath(folder)])
-        print(f"All trials have finished, but there is no table. {error} Then run: {again}", file=sys.stderr)
-        return int(metric is not None)
+        print(f"All trials have finished, but the report has not. {error} Then run: {again}", file=sys.stderr)
+        return int(bool(metric) or isinstance(error, StoreError))
     return 0

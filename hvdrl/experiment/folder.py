@@ -6,11 +6,12 @@ import json
 import os
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from hvdrl.base.credentials import shown_command
+from hvdrl.base.credentials import HIDDEN, is_command, shown_command, stored_command, without_digest
 from hvdrl.errors import HvdrlError
 from hvdrl.experiment import grid
 from hvdrl.launcher.script import Script
@@ -26,11 +27,12 @@ _DECIDING = ("batch", "timesteps", "lr_scale", "shard", "compression", "sooner",
 class TrialFolder:
     """`files` is the trial's working folder."""
 
-    def __init__(self, parent: Path, point: grid.Point) -> None:
-        self.point = point
-        self.path = parent / grid.folder_name(point)
-        self.files, self.checkpoints = self.path / "files", self.path / "checkpoints"
-        self.log, self._done = self.path / "output.log", self.path / "done"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files, self.checkpoints = path / "files", path / "checkpoints"
+        self.log, self._done = path / "output.log", path / "done"
+        self.spools = path / "mlflow", self.checkpoints / "mlflow"
+        """Where its records wait while MLflow is down."""
 
     @property
     def version(self) -> str | None:
@@ -44,6 +46,20 @@ class TrialFolder:
         return any(self.checkpoints.glob("loop*-step*"))
 
 
+class PlannedTrial(TrialFolder):
+    """`point` has the real values, which only the script gets, and `shown` has those for all else."""
+
+    def __init__(self, parent: Path, point: grid.Point, shown: grid.Point) -> None:
+        super().__init__(parent / grid.folder_name(shown))
+        self.point, self.shown, self.label = point, shown, grid.label(shown)
+        self._former = parent / grid.folder_name(point)
+
+    def take_over(self) -> None:
+        """Earlier releases had a secret in the folder's name."""
+        if self._former != self.path and self._former.exists() and not self.path.exists():
+            self._former.rename(self.path)
+
+
 class SweepFolder:
     """A sweep is its script, that script's arguments and the deciding options. Its grid and its seeds may grow."""
 
@@ -51,18 +67,24 @@ class SweepFolder:
         options = vars(replace(Options.from_environment(), **script.options))
         words = [f"--{name}={options[name]}" for name in _DECIDING if options[name] != getattr(Options, name)]
         words = [*["-np", str(ranks)] * (ranks > 1), *words, *["-m"] * script.is_module]
-        self.command = shown_command([*words, os.path.normpath(script.target), *script.arguments])
+        words += [os.path.normpath(script.target), *script.arguments]
+        stored, self.command = stored_command(words), shown_command(words)
         self.name = script.target if script.is_module else Path(script.target).stem
         plain = shlex.split(self.command) == [Path(script.target).name]
-        suffix = "" if plain else f"-{hashlib.sha256(self.command.encode(errors='replace')).hexdigest()[:6]}"
-        self.path = (path or HOME / (re.sub(r"[^\w.-]", "_", self.name) + suffix)).expanduser().resolve()
+        suffix = "" if plain else f"-{hashlib.sha256(stored.encode(errors='replace')).hexdigest()[:6]}"
+        usual = HOME / (re.sub(r"[^\w.-]", "_", self.name) + suffix)
+        self.path = (path or (usual if usual.exists() else _holding(words) or usual)).expanduser().resolve()
         source = Path(script.target)
         self.version = hashlib.sha256(source.read_bytes()).hexdigest() if source.is_file() else "module"
-        self.record = read(self.path) if (self.path / RECORD).exists() else {"command": self.command}
-        if self.record["command"] != self.command:
+        self.record = read(self.path) if (self.path / RECORD).exists() else {"command": stored}
+        before = self.record["command"]
+        if not is_command(before, words):
             raise HvdrlError(
-                f"{self.path} holds another sweep, of `{self.record['command']}`. Choose another --dir."
+                f"{self.path} holds another sweep, of `{without_digest(before)}`. Choose another --dir."
             )
+        self.assumed = before if HIDDEN in before and without_digest(before) == before else None
+        """The command as an earlier release has masked it, with nothing to show that it was this one."""
+        self.record["command"] = stored
         if self.path in (here := Path.cwd().resolve(), *here.parents):
             raise HvdrlError(
                 f"--dir {self.path} holds the working directory. Give the sweep a folder of its own."
@@ -92,6 +114,20 @@ def read(path: Path) -> dict[str, Any]:
         return {"command": "", **json.loads((path / RECORD).read_text())}
     except (OSError, ValueError, TypeError) as error:
         raise HvdrlError(f"{path} is not a sweep's folder: its {RECORD} cannot be read ({error}).") from None
+
+
+def trials(path: Path) -> list[TrialFolder]:
+    """Those of the sweep in that folder that have been started."""
+    return [trial for trial in map(TrialFolder, sorted(path.iterdir())) if trial.log.exists()]
+
+
+def _holding(words: list[str]) -> Path | None:
+    """Earlier releases named the folder after the masked command."""
+    for record in sorted(HOME.glob(f"*-{'[0-9a-f]' * 6}/{RECORD}")):
+        with suppress(HvdrlError):
+            if is_command(read(record.parent)["command"], words):
+                return record.parent
+    return None
 
 
 def latest() -> Path | None:

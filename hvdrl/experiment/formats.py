@@ -1,14 +1,13 @@
-"""A report as a table and as a picture. Names stay text in each."""
+"""A report as a table. Names stay text in each."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 
+import pandas as pd
 from tabulate import tabulate
 
+from hvdrl.experiment import frames
 from hvdrl.experiment.results import Results, Row
 
 _LATEX = {
@@ -19,18 +18,19 @@ _LATEX = {
 }
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "-": "-{}"}
 _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
+_MOST_SHOWN = 8
 
 
 def as_text(results: Results) -> str:
     """For a terminal."""
-    return "\n".join([_table(_cells(results, _visible), "plain"), *map(_visible, results.notes)]) + "\n"
+    return "\n".join([_table(_cells(results, visible), "plain"), *map(visible, results.notes)]) + "\n"
 
 
 def as_markdown(results: Results) -> str:
     """With the notes below it."""
 
     def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", _visible(text))
+        return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", visible(text))
 
     return "\n\n".join([_table(_cells(results, escaped), "github"), *map(escaped, results.notes)]) + "\n"
 
@@ -39,86 +39,83 @@ def as_latex(results: Results) -> str:
     """A `tabular` that needs no package. The notes are comments."""
 
     def escaped(text: str) -> str:
-        return "".join(_LATEX.get(sign, sign) for sign in _visible(text))
+        return "".join(_LATEX.get(sign, sign) for sign in visible(text))
 
     cells = _cells(results, escaped, number=lambda text: f"${text}$")
-    table = _table(cells, "latex_raw", colalign=["left"] * len(results.names) + ["right"] * 3)
-    return "\n".join([table, *(f"% {_visible(note)}" for note in results.notes)]) + "\n"
+    table = _table(
+        cells,
+        "latex_raw",
+        colalign=["left"] * len(results.names) + ["right"] * (len(cells[0]) - len(results.names)),
+    )
+    return "\n".join([table, *(f"% {visible(note)}" for note in results.notes)]) + "\n"
 
 
-def as_csv(results: Results) -> str:
+def as_csv(frame: pd.DataFrame) -> str:
     """With all digits. A name that a spreadsheet would take for a formula gets an apostrophe before it."""
 
-    def guarded(text: str) -> str:
-        is_number = re.fullmatch(r"[+-]?[\d.]+([eE][+-]?\d+)?", text)
-        return "'" + text if re.match(r"\s*[=+@-]", text) and not is_number else text
+    def guarded(text: object) -> object:
+        if not isinstance(text, str) or re.fullmatch(r"[+-]?[\d.]+([eE][+-]?\d+)?", text):
+            return text
+        return "'" + text if re.match(r"\s*[=+@-]", text) else text
 
-    out = io.StringIO()
-    table = csv.writer(out, lineterminator="\n")
-    table.writerow([*map(guarded, results.names), "metric", "runs", "scored", "iqm", "low", "high"])
-    for row in results.rows:
-        numbers = ["" if math.isnan(value) else float(value) for value in row.score or [math.nan] * 3]
-        table.writerow([*map(guarded, (*row.settings, results.metric)), row.runs, row.scored, *numbers])
-    return out.getvalue()
+    texts = frame.select_dtypes(exclude=["number", "bool"])
+    safe = {
+        name: cells.map({each: guarded(each) for each in cells.unique()}) for name, cells in texts.items()
+    }
+    whole = pd.DataFrame({guarded(name): safe.get(name, cells) for name, cells in frame.items()})
+    return str(whole.to_csv(index=False, lineterminator="\n"))
 
 
-TABLES = {
+TABLES: dict[str, tuple[str, Callable[[Results], str]]] = {
     "text": (".txt", as_text),
-    "csv": (".csv", as_csv),
+    "csv": (".csv", lambda results: as_csv(frames.table(results))),
     "markdown": (".md", as_markdown),
     "latex": (".tex", as_latex),
 }
 
 
-def draw(results: Results, path: Path) -> None:
-    """The curves with their bands, and beside them the scores with their intervals."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
-        figure = Figure(figsize=(11, max(4.0, min(40, 0.25 * len(results.rows)))), layout="constrained")
-        curves, scores = figure.subplots(1, 2, width_ratios=[3, 2])
-        for place, row in enumerate(results.rows):
-            colour, dashes = f"C{place % 10}", ["-", "--", ":", "-."][place // 10 % 4]
-            if row.curve:
-                places, (middle, low, high) = row.curve
-                curves.plot(places, middle, dashes, color=colour, marker="o" * (len(places) == 1))
-                curves.fill_between(places, low, high, color=colour, alpha=0.2, linewidth=0)
-            if row.score:
-                scores.plot(row.score[1:], [place] * 2, dashes, color=colour, linewidth=3)
-                scores.plot(row.score.value, place, "o", color=colour)
-        metric = _visible(results.metric)
-        curves.set(xlabel="step" if results.axis == "steps" else "seconds", ylabel=metric)
-        scores.set(xlabel=f"final {metric}", ylim=(len(results.rows) - 0.5, -0.5))
-        scores.set_yticks(range(len(results.rows)), [_label(results, row) for row in results.rows])
-        figure.suptitle("Interquartile means, with 95% bootstrap intervals")
-        figure.savefig(path, dpi=100)
+def visible(text: str) -> str:
+    """With an escape for each character that would not show."""
+    return "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
 
 
 def _table(cells: list[list[str]], form: str, colalign: list[str] | None = None) -> str:
     return tabulate(cells, "firstrow", form, disable_numparse=True, colalign=colalign)
 
 
-def _label(results: Results, row: Row) -> str:
-    text = " ".join(f"{name}={value}" for name, value in zip(results.names, row.settings, strict=True))
-    return _visible(text or "all runs")[:60]
-
-
-def _visible(text: str) -> str:
-    return "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
-
-
 def _cells(
     results: Results, text: Callable[[str], str], number: Callable[[str], str] = str
 ) -> list[list[str]]:
+    """A row with too few runs for an interval shows their scores. A column that no row needs is left out."""
     scores = [abs(float(row.score.value)) for row in results.rows if row.score]
     digits = max(0, 3 - math.floor(math.log10(max(scores, default=0) or 1)))
-    cells = [list(map(text, [*results.names, "runs", f"IQM of {results.metric}", "95% interval"]))]
-    for row in results.rows:
-        value, low, high = (number(f"{each:.{digits}f}") for each in row.score or [math.nan] * 3)
-        has_interval = row.score and not math.isnan(row.score.low)
-        runs = str(row.runs) if row.scored == row.runs else f"{row.scored} of {row.runs}"
-        cells.append(
-            [*map(text, row.settings), runs, value * bool(row.score), f"{low} to {high}" * bool(has_interval)]
-        )
-    return cells
+
+    def shown(value: float) -> str:
+        return number(f"{value:.{digits}f}")
+
+    def of(row: Row) -> list[str]:
+        count, own = len(row.samples), sorted(sample.score for sample in row.samples)
+        cells = [str(count) + f" of {row.runs}" * (count != row.runs), "", "", ""]
+        if row.score:
+            value, low, high = map(float, row.score)
+            cells[1] = shown(value)
+            if not math.isnan(low):
+                cells[2] = f"{shown(low)} to {shown(high)}"
+            else:
+                cells[3] = (
+                    ", ".join(map(shown, own))
+                    if count <= _MOST_SHOWN
+                    else f"{shown(own[0])} ... {shown(own[-1])}"
+                )
+        return [*cells, str(sum(sample.trace.chain.resumed for sample in row.samples) or "")]
+
+    header = ["runs", f"IQM of {results.title}", "95% interval", "each run", "resumed"]
+    rows = list(map(of, results.rows))
+    used = [place for place in range(len(header)) if place < 2 or any(row[place] for row in rows)]
+    return [
+        list(map(text, [*results.names, *(header[place] for place in used)])),
+        *(
+            [*map(text, row.settings), *(own[place] for place in used)]
+            for row, own in zip(results.rows, rows, strict=True)
+        ),
+    ]

@@ -9,8 +9,8 @@ from typing import Any
 
 from hvdrl.base.credentials import shown_command
 from hvdrl.experiment import probe
-from hvdrl.experiment.folder import SweepFolder, TrialFolder
-from hvdrl.experiment.grid import SEED, Grid, label
+from hvdrl.experiment.folder import PlannedTrial, SweepFolder
+from hvdrl.experiment.grid import SEED, Grid
 from hvdrl.experiment.seats import Seat
 from hvdrl.experiment.spelling import Spelling
 from hvdrl.experiment.sweep import Sweep
@@ -39,7 +39,9 @@ class Plan:
     parent: Parent | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._trials = [TrialFolder(self.folder.path, point) for point in self.grid.points()]
+        self._shown = self.grid.shown()
+        pairs = zip(self.grid.points(), self._shown.points(), strict=True)
+        self._trials = [PlannedTrial(self.folder.path, point, shown) for point, shown in pairs]
         self._options = replace(Options.from_environment(), **self.script.options)
 
     def show(self) -> None:
@@ -58,10 +60,12 @@ class Plan:
             parent = self.parent = Parent(options.experiment, folder.name) if options.tracking else None
             spelling = Spelling.of(self.grid, parser(), self.seed_flag)
         folder.acquire()
+        for trial in self._trials:
+            trial.take_over()
         if parent:
             described = {
                 "command": folder.command,
-                "grid": " ".join(f"{k}={','.join(v)}" for k, v in self.grid.axes.items()),
+                "grid": " ".join(f"{k}={','.join(v)}" for k, v in self._shown.axes.items()),
             }
             folder.update(run=parent.open(folder.record.get("run"), options.tags or {}, described))
         self._announce(spelling)
@@ -85,6 +89,11 @@ class Plan:
             "sweep": f"{len(self._trials)} trials{done}; {len(self.seats)} at a time, each on {self.ranks} rank(s)",
             "folder": str(self.folder.path),
         }
+        if self.folder.assumed:
+            lines["assumed"] = (
+                f"an earlier release has noted this folder as `{self.folder.assumed}`, which is taken to be this "
+                "command. If it was another, use a new --dir"
+            )
         if SEED in self.grid.axes and SEED not in spelling.flags:
             lines["seeds"] = (
                 "the script has no seed flag, so hvdrl mixes each trial's seed into those that it sets"
@@ -99,17 +108,17 @@ class Plan:
             "".join(f"hvdrl | {topic:<11} {text}\n" for topic, text in lines.items()), end="", file=sys.stderr
         )
 
-    def _arguments(self, spelling: Spelling, trial: TrialFolder) -> list[str]:
+    def _arguments(self, spelling: Spelling, trial: PlannedTrial) -> list[str]:
         return spelling.arguments(self.script.arguments, trial.point)
 
-    def _start(self, spelling: Spelling, folder: TrialFolder, seat: Seat) -> Running:
+    def _start(self, spelling: Spelling, folder: PlannedTrial, seat: Seat) -> Running:
         script, point, parent = self.script, folder.point, self.parent
-        options: dict[str, Any] = {**script.options, "run_name": label(point)}
+        options: dict[str, Any] = {**script.options, "run_name": folder.label}
         options["checkpoint_dir"] = folder.checkpoints if self.checkpoints else "none"
         if parent:
             options["experiment"] = parent.experiment
             if folder.log.exists() and not folder.has_checkpoints():
-                parent.drop(folder.path.name)
+                parent.drop(folder.path.name, folder.spools)
         words = [*self.launcher, "--grace", str(self.grace), "-np", str(self.ranks), *_as_flags(options)]
         words += ["-H", f"{seat.host}:{self.ranks}"] if seat.host else []
         words += [
@@ -119,7 +128,7 @@ class Plan:
         ]
         seed = int(point[SEED]) if SEED in point and SEED not in spelling.flags else None
         tags = parent.tags(folder.path.name) if parent else {}
-        trial = Trial(str(folder.files), script.folder, point, tags, seed, seat.gpus)
+        trial = Trial(str(folder.files), script.folder, folder.shown, tags, seed, seat.gpus)
         return Running(folder, seat, trial, words, parent.variables() if parent else {})
 
 
@@ -151,8 +160,8 @@ def _conclude(sweep: Sweep) -> None:
         ]
     elif sweep.failed:
         lines += [f"\n{len(sweep.failed)} of {sweep.total} trials failed:"]
-        lines += [f"  {label(f.folder.point)}: {f.error}\n    {f.folder.log}" for f in sweep.failed[:_LISTED]]
-        lines += [f"  {label(failed.folder.point)}" for failed in sweep.failed[_LISTED:]]
+        lines += [f"  {f.folder.label}: {f.error}\n    {f.folder.log}" for f in sweep.failed[:_LISTED]]
+        lines += [f"  {failed.folder.label}" for failed in sweep.failed[_LISTED:]]
     if sweep.finished < sweep.total and not sweep.hopeless:
         lines.append(
             f"hvdrl: {sweep.finished} of {sweep.total} trials have finished. Run the same command to go on."

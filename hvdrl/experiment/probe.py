@@ -21,6 +21,7 @@ from hvdrl.intercept.parsers import Flag, Parser, Probe
 from hvdrl.launcher.script import Script, run_code
 
 _PATIENCE = 120
+_FIRST = "_HVDRL_FIRST_POINT"
 
 
 @contextmanager
@@ -32,7 +33,8 @@ def started(script: Script, first: Point) -> Iterator[Callable[[], Parser]]:
         env = {name: value for name, value in os.environ.items() if name != "HVDRL_CHECKPOINT_DIR"}
         env |= {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db", "WANDB_MODE": "disabled"}
         env |= {"HVDRL_TRACKING": "false", **Trial(links.root, links.source, {}, {}).variables()}
-        command = [*children.python_command(__name__), script.encode(), json.dumps(first), str(answer)]
+        env |= {_FIRST: json.dumps(first), **script.variables()}
+        command = [*children.python_command(__name__), str(answer)]
         quiet = subprocess.DEVNULL
         process = subprocess.Popen(
             command, cwd=links.root, env=env, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
@@ -56,7 +58,7 @@ def started(script: Script, first: Point) -> Iterator[Callable[[], Parser]]:
 
 def main() -> None:
     """The probe's own process. If the script fails, the first trials will show why."""
-    script, first, answer = Script.decode(sys.argv[1]), json.loads(sys.argv[2]), Path(sys.argv[3])
+    script, first, answer = Script.inherited(), json.loads(os.environ[_FIRST]), Path(sys.argv[1])
 
     def done(parser: Parser) -> NoReturn:
         with untouched():

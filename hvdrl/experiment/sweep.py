@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hvdrl.experiment import grid
-from hvdrl.experiment.folder import TrialFolder
+from hvdrl.experiment.folder import PlannedTrial
 from hvdrl.experiment.seats import Seat
 from hvdrl.experiment.trials import Running
 
@@ -20,7 +20,7 @@ _FIRST, _AT_ONCE = 3, 120  # So many trials that fail alike, each within so many
 class Failed(NamedTuple):
     """A trial that has ended badly."""
 
-    folder: TrialFolder
+    folder: PlannedTrial
     error: str
     tail: str
     seconds: float
@@ -31,9 +31,9 @@ class Sweep:
 
     def __init__(
         self,
-        trials: Sequence[TrialFolder],
+        trials: Sequence[PlannedTrial],
         version: str,
-        start: Callable[[TrialFolder, Seat], Running],
+        start: Callable[[PlannedTrial, Seat], Running],
         grace: float,
     ) -> None:
         self.failed: list[Failed] = []
@@ -112,9 +112,7 @@ class Sweep:
         self._print(None)
 
     def _say(self, trial: Running, how: str) -> None:
-        self._print(
-            f"[{self.finished + len(self.failed)}/{self.total}] {grid.label(trial.folder.point)} {how}"
-        )
+        self._print(f"[{self.finished + len(self.failed)}/{self.total}] {trial.folder.label} {how}")
 
     def _print(self, line: str | None) -> None:
         text = "\r\x1b[K" * bool(self._status) + (f"{line}\n" if line else "")

@@ -1,5 +1,6 @@
 """One trial's process, from its start to its last line."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,11 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from hvdrl.experiment.folder import TrialFolder
+from hvdrl.base.credentials import without_credentials
+from hvdrl.experiment.folder import PlannedTrial
 from hvdrl.experiment.seats import Seat
 from hvdrl.files.links import Links
 from hvdrl.host import children
-from hvdrl.host.trial import Trial
+from hvdrl.host.trial import WORDS, Trial
 
 _TAIL = 4000
 _THE_PARENTS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME")
@@ -22,7 +24,7 @@ class Running:
     """It is `hvdrl run`, in the trial's own folder. If the sweep is killed, it gets SIGTERM and saves."""
 
     def __init__(
-        self, folder: TrialFolder, seat: Seat, trial: Trial, words: Sequence[str], env: Mapping[str, str]
+        self, folder: PlannedTrial, seat: Seat, trial: Trial, words: Sequence[str], env: Mapping[str, str]
     ) -> None:
         self.folder, self.seat, self.began = folder, seat, time.monotonic()
         self._links = Links(trial.files, trial.source)
@@ -32,9 +34,16 @@ class Running:
         with folder.log.open("ab") as log:
             self._start = log.tell()
             self.process = subprocess.Popen(
-                [*children.python_command("hvdrl.cli"), "run", *words],
+                children.python_command("hvdrl.cli"),
                 cwd=trial.files,
-                env={**threads, **inherited, **env, **trial.variables(), "PWD": trial.files},
+                env={
+                    **threads,
+                    **inherited,
+                    **env,
+                    **trial.variables(),
+                    "PWD": trial.files,
+                    WORDS: json.dumps(["run", *words]),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -55,7 +64,7 @@ class Running:
         """Of this launch's output."""
         with self.folder.log.open("rb") as log:
             log.seek(max(self._start, os.fstat(log.fileno()).st_size - _TAIL))
-            return log.read().decode(errors="replace").strip()
+            return without_credentials(log.read().decode(errors="replace").strip())
 
     def error(self) -> str:
         if (code := self.process.returncode) < 0:

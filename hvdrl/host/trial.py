@@ -7,6 +7,8 @@ import os
 from typing import NamedTuple
 
 VARIABLE = "_HVDRL_TRIAL"
+WORDS = "_HVDRL_WORDS"
+"""The arguments of a trial's `hvdrl`. On its command line, every user of the host could read them."""
 
 
 class Trial(NamedTuple):

@@ -17,6 +17,8 @@ from hvdrl.host.endings import Note
 from hvdrl.host.exits import SUPERVISOR
 from hvdrl.install.target import built_with_mpi
 
+_EXPORTS = "_HVDRL_EXPORTS"
+
 
 def _copy_output(source: Any, destination: TextIO, *prefix: Any) -> None:
     """Horovod's own copier tags each line of a progress bar, and hangs on a byte that is not UTF-8."""
@@ -47,6 +49,24 @@ def _say_for_gloo(text: str) -> None:
         Note("died", int(found[1]), code if code > 0 else 128 - code).send()
     elif not text.startswith("Terminating remaining workers"):
         print(text, file=sys.stderr)
+
+
+def _without_values(original: Callable[..., Any], command: str, env: dict[str, str]) -> Any:
+    """Gloo's launcher would put each variable on the command line, which every user of the host can read."""
+    from horovod.runner.common.util.env import is_exportable
+
+    names = [name for name in env if is_exportable(name) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
+    os.environ.update(env)
+    # Through `command`, a shell goes on after a variable that it holds read-only.
+    os.environ[_EXPORTS] = "".join(f"command export {name}={shlex.quote(env[name])}\n" for name in names)
+    for_slot = original(command, {})
+    return lambda slot: for_slot(slot).replace("env ", f"env -u {_EXPORTS} ", 1)
+
+
+def _with_variables(original: Callable[..., str], command: str, /, *args: Any, **kwargs: Any) -> str:
+    """A rank on another host gets them through ssh's standard input."""
+    reading = shlex.quote('eval "$(cat)" 2>/dev/null; ')
+    return f"printenv {_EXPORTS} | {original(reading + command, *args, **kwargs)}"
 
 
 def _exec_mpirun(original: Callable[..., NoReturn], shell: str, words: list[str], env: Any) -> NoReturn:
@@ -101,6 +121,8 @@ def _install(patches: Patches, on_success: Callable[[], None]) -> None:
     patches.wrap(WorkerStateRegistry, "record_success", record_success)
     patches.wrap(os, "execve", _exec_mpirun)
     patches.replace(safe_shell_exec, "prefix_connection", _copy_output)
+    patches.wrap(gloo_run, "_slot_info_to_command_fn", _without_values)
+    patches.wrap(gloo_run, "get_remote_command", _with_variables)
     patches.replace(gloo_run, "print", _say_for_gloo)
     # Horovod would spend seconds importing torch to learn these. The ranks check its build anyway.
     patches.replace(

@@ -1,10 +1,16 @@
-"""The programs that a rank starts. On a rank above 0 they work in its layer, and so have its view of the disk."""
+"""The programs that a rank starts. On a rank above 0 they work in its layer, and so have its view of the disk.
 
+In a sweep's trial, the files that they are given become the trial's own.
+"""
+
+import math
 import os
+import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +20,14 @@ from hvdrl.files.overlay import Overlay
 from hvdrl.files.paths import Paths
 from hvdrl.files.scope import untouched, within
 
+_LARGEST_INPUT = 256 << 20
+
 
 def install(patches: Patches, paths: Paths) -> None:
     """For `subprocess` and `os.system`."""
 
     def system(original: Callable[[Any], int], command: Any) -> int:
+        _protect(paths, command, ".")
         if folder := _mirrored(paths, "."):
             command = f"cd {shlex.quote(folder)} || exit\n{_moved(paths, os.fsdecode(command))}"
         return original(command)
@@ -33,6 +42,7 @@ def _start(
     is_list = isinstance(args, (list, tuple))
     if is_list and len(args) > 2 and "ffmpeg" in os.path.basename(str(args[0])) and _is_output(*args[-2:]):
         args = [*args[:-1], paths.call(args[-1], "replace", os.fspath)]
+    _protect(paths, args, given.get("cwd") or ".")
     if folder := _mirrored(paths, given.get("cwd") or "."):
         given["cwd"] = folder
         args = [args[0], *(_moved(paths, word) for word in args[1:])] if is_list else _moved(paths, args)
@@ -41,6 +51,27 @@ def _start(
     elif is_list:
         args = [_own_file(paths, word) for word in args]
     original(process, args, *rest, **given)
+
+
+def _protect(paths: Paths, command: Any, folder: Any) -> None:
+    """Any word may be a path that the program writes. A very large file is copied only behind a `>`."""
+    if not paths.links or paths.meant(folder) is None:
+        return
+    given = list(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
+    words = [*given[1:], *(word for text in given for word in _shell_words(text))]
+    for before, word in zip(["", *words], words, strict=False):
+        for name in {word, word.rpartition("=")[2], re.sub(r"[^/]*[*?].*", "", word)}:
+            if meant := paths.meant(os.path.join(os.fsdecode(folder), name)):
+                with untouched():
+                    paths.links.protect(meant, math.inf if before.endswith(">") else _LARGEST_INPUT)
+
+
+def _shell_words(text: str) -> list[str]:
+    reader = shlex.shlex(os.path.expandvars(text), posix=True, punctuation_chars=True)
+    reader.whitespace_split = True
+    with suppress(ValueError):  # It is no shell's text.
+        return list(reader)
+    return []
 
 
 def _mirrored(paths: Paths, folder: Any) -> str | None:

@@ -1,12 +1,15 @@
 """A script's own `mlflow.*` calls: on rank 0 they share the job's run, and elsewhere they only read."""
 
 import atexit
+import io
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+from hvdrl.base.credentials import without_credentials
 from hvdrl.base.messages import warn
 from hvdrl.base.patches import Patches
 from hvdrl.base.state import JobState
@@ -67,6 +70,7 @@ def share_run(patches: Patches, run: SpooledRun, state: JobState) -> None:
         patches.wrap_everywhere(service.utils, "_get_store", _whole_store)
         patches.wrap(service.client.TrackingServiceClient, "log_metric", log_metric)
         patches.wrap(service.client.TrackingServiceClient, "log_batch", log_batch)
+        patches.wrap(service.client.TrackingServiceClient, "_log_url", _print_links)
 
     patches.when_imported("mlflow", install)
 
@@ -77,6 +81,13 @@ def is_autologging() -> bool:
     if mlflow is None or "mlflow.pytorch" not in sys.modules or mlflow.active_run() is None:
         return False
     return not mlflow.utils.autologging_utils.autologging_is_disabled("pytorch")
+
+
+def _print_links(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """MLflow's links to a run that has ended hold the address's password."""
+    with redirect_stdout(io.StringIO()) as links:
+        original(*args, **kwargs)
+    print(without_credentials(links.getvalue()), end="")
 
 
 def _whole_store(

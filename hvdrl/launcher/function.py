@@ -81,9 +81,9 @@ def launch(
 
 def main() -> int:
     """The entry point of the supervisor, and of each rank."""
-    if sys.argv[1] == _SUPERVISE:
+    if sys.argv[1:2] == [_SUPERVISE]:
         children.die_with_parent(signal.SIGTERM)
-        script, ranks = scripts.Script.decode(sys.argv[2]), sys.argv[3]
+        script, ranks = scripts.Script.inherited(), sys.argv[2]
         if ranks != "1":
             return supervise(script, Launcher(["-np", ranks]), __name__)
         scripts.run_here(script, _run)
@@ -113,10 +113,10 @@ def _pickled(value: Any, what: str) -> bytes:
 
 def _follow(folder: Path, script: scripts.Script, ranks: int) -> int:
     """Output goes through `sys.stdout` and `sys.stderr`, which a notebook shows in the cell."""
-    env = {**os.environ, _FOLDER: str(folder), "PYTHONUNBUFFERED": "1"}
+    env = {**os.environ, **script.variables(), _FOLDER: str(folder), "PYTHONUNBUFFERED": "1"}
     if "matplotlib_inline" in env.get("MPLBACKEND", ""):
         env["MPLBACKEND"] = "agg"
-    command = [*children.python_command(__name__), _SUPERVISE, script.encode(), str(ranks)]
+    command = [*children.python_command(__name__), _SUPERVISE, str(ranks)]
     interrupted, pipe = None, subprocess.PIPE
     with (
         subprocess.Popen(command, env=env, stdout=pipe, stderr=pipe, start_new_session=True) as process,

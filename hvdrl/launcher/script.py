@@ -26,6 +26,8 @@ from hvdrl.launcher import srun
 from hvdrl.options import Options
 from hvdrl.report import sender
 
+_VARIABLE = "_HVDRL_SCRIPT"
+
 
 class Script(NamedTuple):
     """What `hvdrl run` passes to each rank."""
@@ -43,6 +45,14 @@ class Script(NamedTuple):
     @classmethod
     def decode(cls, word: str) -> "Script":
         return cls(*json.loads(base64.b32decode(word)))
+
+    def variables(self) -> dict[str, str]:
+        """For a child. On its command line, every user of the host could read the script's arguments."""
+        return {_VARIABLE: self.encode()}
+
+    @classmethod
+    def inherited(cls) -> "Script":
+        return cls.decode(os.environ[_VARIABLE])
 
 
 def run(script: Script, rank: int, execute: Callable[[Script], object] | None = None) -> None:
@@ -94,7 +104,7 @@ def main(run: Callable[[Script, int], None] = run) -> None:
     endings.send_to_launcher()
     scratch.enter_rank()
     try:
-        _run_as_rank(Script.decode(sys.argv[1]), run)
+        _run_as_rank(Script.inherited(), run)
     except KeyboardInterrupt as error:  # This rank may still be importing torch.
         sys.exit(Failure.of(error).exit_code)
     except Exception as error:  # The job notes its own errors. This one may be from before it opened.

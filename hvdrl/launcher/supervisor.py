@@ -1,5 +1,6 @@
 """Starts the ranks' launcher, gives the ranks its signals, and sees that no process of the job is left."""
 
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -21,7 +22,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 @scratch.provided()
 def supervise(script: Script, launcher: Launcher, entry: str = Script.__module__) -> int:
     """Returns the job's exit code. Each rank calls the `main` of the module `entry`."""
-    rank_command = [*python_command(entry), script.encode()]
+    rank_command = python_command(entry)
+    os.environ.update(script.variables())
     if not launcher.nodes:
         adopt_orphans()
     received: list[int] = []

@@ -11,14 +11,16 @@ from typing import Any
 
 from hvdrl.report.family import Family, Members, Place
 from hvdrl.report.names import MAX_PARAM
+from hvdrl.report.replaced import Earlier
 from hvdrl.report.spool import Record, Spool, write_atomically
-from hvdrl.report.tracking_store import create_store
+from hvdrl.report.tracking_store import create_store, whole_uri
 from hvdrl.report.uploads import Upload, Uploads
 
 _METRICS_PER_BATCH = 1000
 _PARAMS_PER_BATCH = 100
 _FAILURE = "failure.txt"
 _BEST = "hvdrl.best"
+_TURNS = ("open", "loop", "training", "end")
 
 
 @dataclass
@@ -52,13 +54,14 @@ class Delivery:
         self._spool = spool
         self.progress = Progress.read(spool)
         self._uploads = Uploads(spool, self.progress.uploads)
+        self._earlier: dict[str, Earlier] = {}
 
     @property
     def _client(self) -> Any:
         from mlflow import MlflowClient
 
         assert self.progress.members is not None
-        create_store(uri := self.progress.members.opening["uri"])
+        create_store(uri := whole_uri(self.progress.members.opening["uri"]))
         return MlflowClient(uri)
 
     @property
@@ -68,12 +71,14 @@ class Delivery:
             self._client, self.progress.members, lambda run_id: self._uploads.add(run_id, _FAILURE, "")
         )
 
-    def drain(self) -> None:
+    def drain(self, more_to_come: bool = False) -> None:
         """Write all that has been spooled but the artifacts."""
         progress = self.progress
         try:
             self._repeat()
             for records, offset in self._batches(progress.offset):
+                if records[0]["kind"] not in _TURNS and not self._find_run() and more_to_come:
+                    return
                 self._write(records, offset)
                 progress.offset = offset
                 self._save()
@@ -85,6 +90,37 @@ class Delivery:
         while self.progress.uploads:
             self._uploads.send_one(self._client)
             self._save()
+
+    def _find_run(self) -> bool:
+        """If earlier launches had a loop, the records before this one's loop wait for it, which names their run."""
+        if not self._spool.had_loop.exists() or not self._family.is_open:
+            return True
+        ahead = (record for record, _ in self._spool.read(self.progress.offset))
+        turn = next((record for record in ahead if record["kind"] in _TURNS), None)
+        if turn and turn["kind"] == "loop":
+            self._family.join(turn)
+        return turn is not None
+
+    def _before(self, place: Place) -> Earlier:
+        assert self.progress.members is not None
+        if place.run_id not in self._earlier:
+            began = self.progress.members.opening["time"]
+            self._earlier[place.run_id] = Earlier(self._client, place.run_id, began, place.last_steps)
+        return self._earlier[place.run_id]
+
+    def _end(self, record: Record) -> None:
+        members = self.progress.members
+        assert members is not None
+        for number, place in members.places.items():
+            if place.resumed and place.ours and place.cut_short and record["status"] == "FINISHED":
+                self._before(place).cut(record.get("reached", {}).get(number, {}))
+        for run_id, earlier in self._earlier.items():
+            if text := earlier.removed():
+                self._uploads.add_text(run_id, f"replaced/{members.opening['time']}.csv", text)
+        for run_id in self._family.end(record["status"], record["time"]):
+            if record["reason"]:
+                self._uploads.add_text(run_id, _FAILURE, record["reason"])
+        self.progress.ended = True
 
     def _save(self) -> None:
         with suppress(OSError):  # The folder may have vanished, and the run should still end.
@@ -115,16 +151,14 @@ class Delivery:
                 self._repeat()
             self._family.switch(record, offset)
         elif record["kind"] == "end":
-            for run_id in self._family.end(record["status"], record["time"]):
-                if record["reason"]:
-                    self._uploads.add_text(run_id, _FAILURE, record["reason"])
-            progress.ended = True
+            self._end(record)
         else:
             self._send(records)
 
     def _join(self, loop: Record, offset: int) -> None:
         family = self._family
         before = family.place.run_id
+        self._spool.note_loop()
         if family.join(loop):
             self._uploads.forget(before)
             self.progress.again[:] = family.place.start, offset
@@ -186,8 +220,7 @@ class Delivery:
         from mlflow.entities import Metric
 
         family = self._family
-        last = family.place.last_steps
-        new = [r for r in records if r["key"] not in last or r["step"] > last[r["key"]]]
+        new = self._before(family.place).make_way(records) if family.place.resumed else records
         metrics = [Metric(r["key"], r["value"], r["time"], r["step"]) for r in new]
         self._client.log_batch(family.run_id(), metrics=metrics)
 

@@ -21,7 +21,9 @@ class Place:
     """Whether hvdrl made the run, and not the script."""
     resumed: bool = False
     last_steps: dict[str, int] = field(default_factory=dict)
-    """How far earlier launches got with each metric. Steps that are done again are not logged again."""
+    """How far earlier launches got with each metric."""
+    cut_short: bool = False
+    """Whether the latest of those did not finish."""
     name: str = ""
     loops: list[Record] = field(default_factory=list)
     start: int = 0
@@ -50,6 +52,11 @@ class Family:
     @property
     def place(self) -> Place:
         return self._members.places[self._members.current]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the launch has yet to learn which run is its own."""
+        return not (self.place.run_id or self.place.loops or self._members.parent)
 
     def run_id(self) -> str:
         """Of the current training's run, which is made now if need be."""
@@ -159,7 +166,7 @@ class Family:
             members.children = len(client.search_runs([run.info.experiment_id], siblings))
         for key, value in self._opening.get("own_tags", {}).items():
             client.set_tag(members.parent or run_id, key, value)
-        place.run_id, place.resumed = run_id, True
+        place.run_id, place.resumed, place.cut_short = run_id, True, run.info.status != "FINISHED"
         place.last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
 
     def _find(self, loop: Record) -> str | None:

@@ -3,24 +3,31 @@
 import re
 import sqlite3
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from hvdrl.base.credentials import without_credentials
 from hvdrl.errors import HvdrlError
-from hvdrl.report import tracking_store
+from hvdrl.report import replaced, tracking_store
 from hvdrl.report.parent import SWEEP
 
-_PARENT = "mlflow.parentRunId"
+PARENT = "mlflow.parentRunId"
+_EXPERIMENTS_PER_SEARCH = 500
 _POINTS = (
     "SELECT step, timestamp, CASE WHEN is_nan THEN NULL ELSE value END "
-    "FROM metrics WHERE run_uuid = ? AND key = ?"
+    "FROM metrics WHERE run_uuid = ? AND key = ? ORDER BY rowid"
 )
+
+
+class StoreError(HvdrlError):
+    """MLflow does not answer, or refuses."""
 
 
 class Found(NamedTuple):
@@ -33,6 +40,11 @@ class Found(NamedTuple):
     params: dict[str, str]
     tags: dict[str, str]
     metrics: set[str]
+    artifact_uri: str
+
+    @property
+    def resumed(self) -> bool:
+        return "hvdrl.resumed_at_step" in self.tags
 
 
 class Curve(NamedTuple):
@@ -41,6 +53,8 @@ class Curve(NamedTuple):
     steps: np.ndarray
     seconds: np.ndarray
     values: np.ndarray
+    restarts: tuple[float, ...] = ()
+    """Where the logged steps have started over."""
 
 
 class History:
@@ -53,10 +67,9 @@ class History:
             raise HvdrlError(
                 f"There are no runs: {self._file} does not exist. Go to the folder where the jobs ran."
             )
-        tracking_store.limit_requests()
-        from mlflow import MlflowClient
-
         with self._asking():
+            from mlflow import MlflowClient
+
             self._client = MlflowClient(self._uri)
 
     def runs(
@@ -64,16 +77,18 @@ class History:
     ) -> tuple[list[Found], list[Found]]:
         """The runs with these ids or names, and then all that are chosen: those, and their children."""
         with self._asking():
-            experiments = {found.name: found.experiment_id for found in self._client.search_experiments()}
+            experiments = {
+                found.name: found.experiment_id for found in _pages(self._client.search_experiments)
+            }
             if experiment is not None and experiment not in experiments:
                 raise HvdrlError(
-                    f"There is no experiment {experiment!r}. There are: {', '.join(experiments)}."
+                    f"There is no experiment {experiment!r}. There are: {', '.join(list(experiments)[:30])}."
                 )
             within = [experiments[experiment]] if experiment else list(experiments.values())
             if (
                 named and not terms and all(re.fullmatch(r"[0-9a-f]{32}", name) for name in named)
             ):  # Spare a large store.
-                keys = ("attributes.run_id", f"tags.`{_PARENT}`", f"tags.`{SWEEP}`")
+                keys = ("attributes.run_id", f"tags.`{PARENT}`", f"tags.`{SWEEP}`")
                 searches = [f"{key} = '{name}'" for name in named for key in keys]
             else:
                 searches = [terms]
@@ -89,22 +104,34 @@ class History:
         roots = [run for run in every if run.id in named or run.name in named]
         ids = {*named, *(run.id for run in roots)}
         chosen = [
-            run for run in every if not named or ids & {run.id, run.tags.get(_PARENT), run.tags.get(SWEEP)}
+            run for run in every if not named or ids & {run.id, run.tags.get(PARENT), run.tags.get(SWEEP)}
         ]
-        return roots, chosen
+        return roots, sorted(chosen, key=lambda run: run.began or 0)
 
-    def curves(self, runs: Sequence[Found], metric: str) -> list[Curve]:
-        """A SQLite store is read directly, since MLflow makes two objects for each point."""
+    def curves(self, wanted: Sequence[tuple[Found, str]]) -> list[Curve]:
+        """Of each run and key. A SQLite store is read directly, since MLflow makes two objects for each point."""
         with self._asking():
             if self._file:
                 with closing(sqlite3.connect(f"{self._file.as_uri()}?mode=ro", 60, uri=True)) as store:
-                    return [_curve(run, store.execute(_POINTS, (run.id, metric)).fetchall()) for run in runs]
+                    return [
+                        _curve(run, key, store.execute(_POINTS, (run.id, key)).fetchall())
+                        for run, key in wanted
+                    ]
             with ThreadPoolExecutor(8) as pool:
-                found = pool.map(lambda run: self._client.get_metric_history(run.id, metric), runs)
+                found = pool.map(lambda pair: self._client.get_metric_history(pair[0].id, pair[1]), wanted)
                 return [
-                    _curve(run, [(point.step, point.timestamp, point.value) for point in points])
-                    for run, points in zip(runs, found, strict=True)
+                    _curve(run, key, sorted((point.step, point.timestamp, point.value) for point in points))
+                    for (run, key), points in zip(wanted, found, strict=True)
                 ]
+
+    def artifacts(self, run: Found) -> list[str]:
+        """As paths, or else as addresses that `mlflow.artifacts.download_artifacts` takes."""
+        if run.artifact_uri.startswith(("/", "file://")):
+            local = unquote(run.artifact_uri[7:]) if run.artifact_uri[0] != "/" else run.artifact_uri
+            return sorted(map(str, Path(local).glob("*")))
+        with suppress(StoreError, ImportError), self._asking():  # The table does not need the artifact store.
+            return [f"runs:/{run.id}/{found.path}" for found in self._client.list_artifacts(run.id)]
+        return [f"runs:/{run.id}/"]
 
     def attach(self, run_id: str, files: Sequence[Path]) -> None:
         with self._asking():
@@ -113,10 +140,9 @@ class History:
 
     def _search(self, experiments: list[str], terms: str) -> list[Found]:
         runs: list[Any] = []
-        token = None
-        while token is None or token:
-            page = self._client.search_runs(experiments, terms, order_by=["start_time"], page_token=token)
-            runs, token = runs + page, page.token or ""
+        for start in range(0, len(experiments), _EXPERIMENTS_PER_SEARCH):
+            some = experiments[start : start + _EXPERIMENTS_PER_SEARCH]
+            runs += _pages(partial(self._client.search_runs, some, terms, order_by=["start_time"]))
         return [
             Found(
                 r.info.run_id,
@@ -126,26 +152,49 @@ class History:
                 r.data.params,
                 r.data.tags,
                 {*r.data.metrics},
+                r.info.artifact_uri,
             )
             for r in runs
         ]
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        from mlflow.exceptions import MlflowException
+        with tracking_store.limited_requests():
+            from mlflow.exceptions import MlflowException
 
-        try:
-            yield
-        except (MlflowException, sqlite3.Error, OSError) as error:
-            raise HvdrlError(without_credentials(f"MLflow at {self._uri} says: {error}")) from None
+            try:
+                yield
+            except (MlflowException, sqlite3.Error, OSError) as error:
+                raise StoreError(without_credentials(f"MLflow at {self._uri} says: {error}")) from None
 
 
-def _curve(run: Found, rows: Sequence[tuple[int, int, float | None]]) -> Curve:
+def _pages(search: Callable[..., Any]) -> Iterator[Any]:
+    token = None
+    while token is None or token:
+        page = search(page_token=token)
+        yield from page
+        token = page.token or ""
+
+
+def _curve(run: Found, key: str, rows: Sequence[tuple[int, int, float | None]]) -> Curve:
     """Of points at one step the latest counts, unless the script has given no steps at all."""
-    steps, times, values = np.array(rows, float).reshape(-1, 3).T
+    if gone := replaced.spans(run.tags, key):
+        rows = [row for row in rows if not replaced.is_replaced(gone, *row[:2])]
+    points = np.array(rows, float).reshape(-1, 3)
+    steps, times, values = points[np.argsort(points[:, 1], kind="stable")].T
+    restarts = () if run.resumed or "hvdrl.resumes" in run.tags else _unfold(steps)
     order = np.lexsort((times, steps))
     steps, times, values = steps[order], times[order], values[order]
     steps = steps if steps.any() else np.arange(len(steps), dtype=float)
-    last = np.append(steps[1:] != steps[:-1], True)
+    last = np.diff(steps, append=np.inf) != 0
     values[np.abs(values) >= sys.float_info.max * 0.99] = np.nan  # How MLflow's databases store infinity.
-    return Curve(steps[last], (times[last] - run.began) / 1000, values[last])
+    return Curve(steps[last], (times[last] - run.began) / 1000, values[last], restarts)
+
+
+def _unfold(steps: np.ndarray) -> tuple[float, ...]:
+    """In place. A curve that a script has sent by itself may return to its first step, and goes on from its last."""
+    anew = np.flatnonzero((steps[1:] == steps[:1]) & (steps[:-1] > steps[:1]))
+    shifts = np.zeros(len(steps))
+    shifts[anew + 1] = steps[anew] + np.maximum(0, 1 - steps[anew + 1])
+    steps += np.cumsum(shifts)
+    return tuple(steps[anew])

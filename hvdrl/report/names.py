@@ -7,6 +7,8 @@ from typing import Any
 
 MAX_KEY = 250
 MAX_PARAM = 6000
+PHASE, ONLINE = "hvdrl/phase", "hvdrl/online"
+"""These metrics have a point where a training's steps start over, and where an offline or online loop begins."""
 
 
 class Keys:
@@ -14,15 +16,21 @@ class Keys:
 
     def __init__(self) -> None:
         self._keys: dict[str, str] = {}
+        self._taken: set[str] = set()
 
     def __call__(self, name: str) -> str:
         if name not in self._keys:
-            parts = re.sub(r"[^/\w.\- :]", "_", name).split("/")
-            key = "/".join(re.sub(r"^\.\.|^\.$", "_", part) for part in parts if part) or "_"
-            if len(key) > MAX_KEY or key in self._keys.values():
-                key = f"{key[: MAX_KEY - 9]}-{zlib.crc32(name.encode(errors='replace')):08x}"
-            self._keys[name] = key
+            marked, plain = spellings(name)
+            self._keys[name] = marked if len(plain) > MAX_KEY or plain in self._taken else plain
+            self._taken.add(self._keys[name])
         return self._keys[name]
+
+
+def spellings(name: str) -> tuple[str, str]:
+    """The keys that a name can get: the one that is only its own, and the plain one."""
+    parts = re.sub(r"[^/\w.\- :]", "_", name).split("/")
+    key = "/".join(re.sub(r"^\.\.|^\.$", "_", part) for part in parts if part) or "_"
+    return f"{key[: MAX_KEY - 9]}-{zlib.crc32(name.encode(errors='replace')):08x}", key
 
 
 def flatten(values: Mapping[Any, Any], separator: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from hvdrl.base.credentials import shown_value, without_credentials
@@ -11,6 +12,7 @@ from hvdrl.base.messages import warn
 from hvdrl.errors import HvdrlError
 from hvdrl.report import tracking_store
 from hvdrl.report.names import Keys
+from hvdrl.report.writer import send_left
 
 SWEEP, TRIAL = "hvdrl.sweep", "hvdrl.trial"
 
@@ -19,8 +21,8 @@ class Parent:
     """Building one loads MLflow, and writes nothing."""
 
     def __init__(self, experiment: str | None, script: str) -> None:
-        tracking_store.limit_requests()
-        from mlflow import MlflowClient
+        with tracking_store.limited_requests():
+            from mlflow import MlflowClient
 
         self._connect = MlflowClient
         self._uri = tracking_store.from_anywhere(tracking_store.default_uri())
@@ -28,6 +30,7 @@ class Parent:
         self._script, self._run_id, self._experiment_id = script, "", ""
         self.experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or ""
 
+    @tracking_store.limited_requests()
     def open(self, earlier: str | None, tags: Mapping[str, str], described: Mapping[str, str]) -> str:
         """Go on in the run of an earlier launch, if the store has it. Returns the run's id."""
         try:
@@ -66,9 +69,11 @@ class Parent:
         """For a trial, which works in another folder."""
         return {"MLFLOW_TRACKING_URI": self._uri}
 
-    def drop(self, trial: str) -> None:
+    def drop(self, trial: str, spools: Iterable[Path]) -> None:
         """A trial starts anew, so the runs of its earlier launches go to MLflow's deleted runs."""
         with self._client() as client:
+            for folder in spools:  # A deleted run would refuse them for ever.
+                send_left(folder)
             terms = f"tags.`{SWEEP}` = '{self._run_id}' and tags.`{TRIAL}` = '{trial}'"
             for run in client.search_runs([self._experiment_id], terms):
                 client.delete_run(run.info.run_id)
@@ -81,7 +86,8 @@ class Parent:
     def _client(self) -> Iterator[Any]:
         """Trials go on while the store is down."""
         try:
-            yield self._connect(self._uri)
+            with tracking_store.limited_requests():
+                yield self._connect(self._uri)
         except Exception as error:
             warn(f"The sweep's MLflow run cannot be updated ({error}).")
 

@@ -14,14 +14,15 @@ from hvdrl.base.messages import log, warn
 from hvdrl.base.state import JobState
 from hvdrl.host import trial
 from hvdrl.report import checkout
-from hvdrl.report.names import Keys, as_number, flatten
+from hvdrl.report.names import PHASE, Keys, as_number, flatten
 from hvdrl.report.sender import Sender
 from hvdrl.report.sequence import Sequence
 from hvdrl.report.spool import Record
-from hvdrl.report.tracking_store import DEFAULT_URI, default_uri
+from hvdrl.report.tracking_store import DEFAULT_URI, default_uri, stored_uri
 from hvdrl.report.training import Model, Training
 
 _HELD_MS = 5000
+_EARLIEST = -(2**62)
 
 
 class Destination(NamedTuple):
@@ -118,7 +119,7 @@ class SpooledRun(Run):
         self._warned: set[str] = set()
         self._lock = threading.RLock()
         self._ended = self._cancelled = self._nameless = False
-        self._spools: Path | None = None
+        self._spools = Path(found.files).with_name("mlflow") if (found := trial.current()) else None
 
     @property
     def opened(self) -> bool:
@@ -136,15 +137,12 @@ class SpooledRun(Run):
                     name, f"The metric {name!r} is not one number, and is not logged. Log its mean."
                 )
             else:
-                if step is not None:
-                    if int(step) + 1 < self.training.next_steps[name]:
-                        self._begin_if_new(repeats=True)
-                    self.training.logged_step = max(self.training.logged_step or 0, int(step))
-                at = self.training.next_steps[name] if step is None else int(step)
+                at = self.training.next_steps[name] if step is None else self._place(name, int(step))
                 self._metric(name, number, at, forwarded)
                 self.on_metric(name, number, at)
 
     def own_metrics(self, values: Mapping[Any, Any]) -> None:
+        self._follow_count()
         step = self.training.step(self._state.turns)
         for name, value in flatten(values, "/"):
             self._metric(name, float(value), step, False)
@@ -165,6 +163,7 @@ class SpooledRun(Run):
             self._open()
 
     def params(self, values: Mapping[Any, Any], again: bool = False) -> None:
+        self._follow_count()
         texts = {name: shown_value(name, str(value)) for name, value in flatten(values, ".")}
         texts = {name: text.encode(errors="replace").decode() for name, text in texts.items()}
         if any(self.training.params.get(name, text) != text for name, text in texts.items()):
@@ -207,6 +206,7 @@ class SpooledRun(Run):
         else:
             self._follow_nested_run()
         self.training.model = model
+        self._follow_count()
 
     def look_for_new_training(self) -> None:
         if not self._begin_if_new() and self._state.steps <= 1:
@@ -252,7 +252,13 @@ class SpooledRun(Run):
             if not self._ended:
                 self._open()
                 self._release()
-                self._append("end", status=status, reason=without_credentials(reason), time=_now())
+                reached = {
+                    str(each.number): {each.metric_keys(name): step for name, step in each.next_steps.items()}
+                    for each in self._family
+                }
+                self._append(
+                    "end", status=status, reason=without_credentials(reason), time=_now(), reached=reached
+                )
             self._ended = True
         assert self._sender is not None
         self._sender.wait(seconds)
@@ -285,19 +291,37 @@ class SpooledRun(Run):
         ):
             self._begin()
 
+    def _follow_count(self) -> None:
+        if self.training.follow_count():
+            self._mark_phase(self.training.origin)
+
+    def _place(self, name: str, step: int) -> int:
+        if step + self.training.shifts.get(name, 0) + 1 < self.training.next_steps[name]:
+            self._begin_if_new(repeats=True)
+        self._follow_count()
+        training, before = self.training, self.training.next_steps[name] - 1
+        at, anew = training.place(name, step, self._state.steps)
+        if anew:
+            self._mark_phase(before, name)
+        training.logged_step = max(training.logged_step or 0, at)
+        return at
+
+    def _mark_phase(self, step: int, curve: str = "") -> None:
+        """Of one curve, or else of all."""
+        self._metric(f"{PHASE}/{curve}".rstrip("/"), 1.0, step, False)
+
     def _metric(self, name: str, value: float, step: int, forwarded: bool) -> None:
         if self._ended:
             return
         self._open()
         assert self._target is not None
         training, is_first = self.training, name not in self.training.next_steps
-        training.next_steps[name] = step + 1
         record: Record = {"key": training.metric_keys(name), "value": value, "step": step, "time": _now()}
+        record["after"] = training.next_steps.get(name, _EARLIEST)
+        training.next_steps[name] = max(step + 1, record["after"])
         if forwarded and record["key"] in training.claimed:
             return
-        if record["key"] in self._held or any(
-            _now() - held["time"] > _HELD_MS for held in self._held.values()
-        ):
+        if record["key"] in self._held or _now() - next(iter(self._held.values()), record)["time"] > _HELD_MS:
             self._release()
         if forwarded and is_first and self._target.run_id:  # The script's next line may send it too.
             self._held[record["key"]] = record
@@ -347,9 +371,11 @@ class SpooledRun(Run):
         options, keys = self._state.options, Keys()
         own = {keys(name): shown_value(name, value) for name, value in (options.tags or {}).items()}
         own |= found.tags if (found := trial.current()) else {}
+        if (uri := stored_uri(target.uri)) != target.uri:
+            self._sender.tell(target.uri)
         self._sender.append(
             "open",
-            **target._asdict(),
+            **target._replace(uri=uri)._asdict(),
             name=self._name(),
             tags={"mlflow.source.name": sys.argv[0], "mlflow.source.type": "LOCAL", **self._checkout},
             own_tags=own | ({"mlflow.runName": options.run_name} if options.run_name else {}),

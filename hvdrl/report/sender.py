@@ -68,6 +68,11 @@ class Sender:
                 "store", f"MLflow cannot be written to ({problem}). Records wait in {spool.folder}."
             )
 
+    def tell(self, uri: str) -> None:
+        """Before a record that names the store without its credentials."""
+        self._writer = self._writer or self._start()
+        _write_line(self._writer, uri)
+
     def wait(self, seconds: float | None) -> None:
         """After the last record. Several threads of a failing rank may wait, and together take no longer."""
         assert self._writer is not None
@@ -100,15 +105,17 @@ class Sender:
         warm_up()
         writer, spool = _idle.pop(os.getpid()), self.spool
         records = f"/proc/{os.getpid()}/fd/{spool.descriptor}"
-        assert writer.stdin is not None
-        with suppress(BrokenPipeError):  # `wait` reports a writer that has failed.
-            writer.stdin.write(
-                json.dumps([str(spool.folder), records, self._folder, {**os.environ}]).encode() + b"\n"
-            )
-            writer.stdin.flush()
+        _write_line(writer, [str(spool.folder), records, self._folder, {**os.environ}])
         return writer
 
     def _problem(self, path: Path) -> str:
         return (
             path.read_text(encoding="utf-8")[:400] if path.exists() else f"see {self.spool.folder}/writer.log"
         )
+
+
+def _write_line(writer: "subprocess.Popen[bytes]", value: object) -> None:
+    assert writer.stdin is not None
+    with suppress(BrokenPipeError):  # `wait` reports a writer that has failed.
+        writer.stdin.write(json.dumps(value).encode() + b"\n")
+        writer.stdin.flush()

@@ -45,8 +45,16 @@ class Spool:
             return []
         with suppress(OSError):  # The lock lasts as long as this process.
             fcntl.lockf(os.open(self.folder.with_name("lock"), os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
-        found = sorted(self.folder.parent.glob(f"{_LAUNCH}*/records.jsonl"))
-        return [Spool(path.parent) for path in found if path.parent.name < self.folder.name]
+        return [Spool(path) for path in left_in(self.folder.parent) if path.name < self.folder.name]
+
+    @property
+    def had_loop(self) -> Path:
+        """It exists once some launch of the job has reached a loop that can resume."""
+        return (self.folder.parent if self.folder.name.startswith(_LAUNCH) else self.folder) / "had-loop"
+
+    def note_loop(self) -> None:
+        with suppress(OSError):
+            self.had_loop.touch()
 
     @property
     def records(self) -> Path:
@@ -96,6 +104,11 @@ class Spool:
         self._file.truncate(0)
         self._file.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def left_in(parent: Path) -> list[Path]:
+    """The spools of a job's launches, from the oldest."""
+    return sorted(path.parent for path in parent.glob(f"{_LAUNCH}*/records.jsonl"))
 
 
 def write_atomically(path: Path, text: str) -> None:

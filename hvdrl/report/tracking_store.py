@@ -7,18 +7,44 @@ import os
 import shutil
 import sqlite3
 import tempfile
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from hvdrl.base.credentials import HIDDEN, could_be, shown_value
 from hvdrl.base.environment import cache_folder
+from hvdrl.errors import HvdrlError
 
 DEFAULT_URI = "sqlite:///mlflow.db"
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+_LIMITS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"} | NO_TELEMETRY
+# A call must have arrived when it returns, and the links that MLflow prints hold the address's password.
+_FIXED = {"MLFLOW_ENABLE_ASYNC_LOGGING": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
+
+told: list[str] = []
+"""In the writer: the addresses that its rank has given it, with their credentials."""
 
 
 def default_uri() -> str:
     """The store that the environment names, or else the one in the working directory."""
     return os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_URI
+
+
+def stored_uri(uri: str) -> str:
+    """For a file, so without credentials."""
+    return uri if uri.startswith(("sqlite", "file:")) or "://" not in uri else shown_value("uri", uri)
+
+
+def whole_uri(stored: str) -> str:
+    """With the credentials that the rank or the environment has for it."""
+    if HIDDEN not in stored:
+        return stored
+    for uri in (*reversed(told), default_uri()):
+        if could_be(stored, uri):
+            return uri
+    raise HvdrlError(
+        f"The credentials for {stored} are not stored. Set MLFLOW_TRACKING_URI to the whole address."
+    )
 
 
 def sqlite_file(uri: str) -> Path | None:
@@ -51,9 +77,19 @@ def latest_experiment(store: Path) -> int:
 
 def limit_requests() -> None:
     """For a process of hvdrl's own. MLflow would wait minutes for a dead server."""
-    limits = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
-    for name, value in (limits | NO_TELEMETRY).items():
-        os.environ.setdefault(name, value)
+    os.environ.update({name: os.environ.get(name, value) for name, value in _LIMITS.items()} | _FIXED)
+
+
+@contextmanager
+def limited_requests() -> Iterator[None]:
+    """The same for a while, in a process whose variables the user's code gets."""
+    before = {name: os.environ.get(name) for name in _LIMITS | _FIXED}
+    limit_requests()
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def load_mlflow() -> None:

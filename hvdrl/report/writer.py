@@ -4,6 +4,7 @@ It is a process, not a thread, so that MLflow touches neither the script's rando
 and so that a run whose rank 0 was killed can still be marked KILLED.
 """
 
+import fcntl
 import json
 import os
 import select
@@ -16,8 +17,8 @@ from pathlib import Path
 
 from hvdrl.base.credentials import without_credentials
 from hvdrl.report.delivery import Delivery
-from hvdrl.report.spool import Spool, write_atomically
-from hvdrl.report.tracking_store import limit_requests, load_mlflow
+from hvdrl.report.spool import Spool, left_in, write_atomically
+from hvdrl.report.tracking_store import limit_requests, load_mlflow, told
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _LAST_TRIES = 3  # Many jobs may be writing to one SQLite store.
@@ -29,7 +30,7 @@ def wait_for_work() -> int:
         signal.signal(number, signal.SIG_IGN)
     rank_pid, loading = str(os.getppid()), threading.Thread(target=load_mlflow, daemon=True)
     loading.start()
-    if not (line := sys.stdin.buffer.readline()):
+    if not (line := _next_line()):
         return 0
     folder, records, working_folder, variables = json.loads(line)
     try:  # Through the rank's own handle, in case the folder has been removed.
@@ -56,8 +57,7 @@ def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
     delivery = Delivery(spool)
     closed, seen, retry_at, upload_at, tries = False, 0, 0.0, 0.0, 0
     while True:
-        # The pipe closes when an elastic rank replaces its process, which keeps its id.
-        orphaned = str(os.getppid()) != rank_pid or bool(select.select([sys.stdin], [], [], 0)[0])
+        orphaned = not (rank_pid and _listen()) or str(os.getppid()) != rank_pid
         for record, seen in spool.read(seen):  # noqa: B007, B020
             closed = closed or record["kind"] == "end"
         if orphaned and not closed:
@@ -68,8 +68,10 @@ def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
                 while earlier:
                     _send_earlier(earlier[0])
                     del earlier[0]
-                delivery.drain()
+                delivery.drain(more_to_come=not closed)
             except Exception as error:
+                if rank_pid and select.select([0], [], [], 0)[0] and _hear():
+                    continue  # The address of a record came after the look for one.
                 _note(spool.problem, error)
                 tries += closed
                 if closed and (tries == _LAST_TRIES or "database is locked" not in str(error)):
@@ -85,6 +87,38 @@ def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
             spool.remove()
             return 0
         time.sleep(0.05)
+
+
+def send_left(parent: Path) -> None:
+    """What a job's launches, which have all ended, left unsent in that folder. Raises if the store is still down."""
+    if not left_in(parent):
+        return
+    with open(parent / "lock", "ab") as lock:
+        with suppress(OSError):  # Its last writer may still be at work.
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+        for folder in left_in(parent):
+            _send_earlier(Spool(folder))
+
+
+def _next_line() -> bytes:
+    """Unbuffered, so that `select` knows of the lines that follow."""
+    with open(0, "rb", buffering=0, closefd=False) as pipe:
+        return pipe.readline()
+
+
+def _hear() -> bool:
+    """The rank sends each store's address through the pipe, since no file is to hold a password."""
+    if line := _next_line():
+        told.append(json.loads(line))
+    return bool(line)
+
+
+def _listen() -> bool:
+    """False once the pipe has closed, as when an elastic rank replaces its process, which keeps its id."""
+    while select.select([0], [], [], 0)[0]:
+        if not _hear():
+            return False
+    return True
 
 
 def _send_earlier(spool: Spool) -> None:

@@ -21,6 +21,12 @@ from tests.support.processes import write_script
         ("lr=1e-4,3e-4", ["1e-4", "3e-4"]),
         (" --lr = 1e-4 ; 3e-4, \r\n", ["1e-4", "3e-4"]),
         ("lr=[64,64],[8, 8],'a,b',\"\",it's", ["[64,64]", "[8, 8]", "a,b", "", "it's"]),
+        (
+            "lr=[[1,2],[3,4]],{a: [1, ']'], b: (2,)},(0,1]",
+            ["[[1,2],[3,4]]", "{a: [1, ']'], b: (2,)}", "(0,1]"],
+        ),
+        ("lr=a=1,a=2", ["a=1", "a=2"]),
+        ("lr=1, 000,64,128,0,0.5", ["1", "000", "64", "128", "0", "0.5"]),
     ],
 )
 def test_values_as_users_type_them(entry, values):
@@ -46,12 +52,38 @@ def test_seeds(text, seeds):
         (["a-b=1", "a_b=2"], None, "a_b twice"),
         (["seed=1"], "2", "both give the seeds"),
         *(([], text, "gives no seeds") for text in ("0", "-1", "five", "3-1", "", "1.5")),
+        *(
+            ([entry], None, "one number or two")
+            for entry in ("n=1,000", "n=5,10,000", "lr=0,001", "a=x,n=1,000")
+        ),
+        ([], "1,000", "one number or two"),
+        (["a=0,5;0,9"], None, "both commas and semicolons"),
+        (["a=[1,2"], None, "not closed"),
+        (["a=1,2 b=3,4"], None, "b= inside a value"),
+        (["password=hunter2,hunter2"], None, r"password=\*\*\*\w{8} twice"),
         (["a=1,2"], "99999", "199,998 trials"),
     ],
 )
 def test_a_bad_grid_names_its_cause(entries, seeds, cause):
     with pytest.raises(ValueError, match=cause):
         Grid.parse(entries, seeds)
+
+
+def test_random_grids_are_read_back_from_one_flag():
+    draw = random.Random(0)
+
+    def value(depth):
+        if not depth or draw.random() < 0.4:
+            return draw.choice(["1e-4", "0.5", "64", "relu", "-3"])
+        opening, closing = draw.choice(["[]", "()", "{}"])
+        return opening + ",".join(value(depth - 1) for _ in range(draw.randint(0, 3))) + closing
+
+    for _ in range(200):
+        axes = {name: list(dict.fromkeys(value(3) for _ in range(4))) for name in "abc"[: draw.randint(1, 3)]}
+        assert (
+            Grid.parse([",".join(f"{name}={','.join(each)}" for name, each in axes.items())], None).axes
+            == axes
+        )
 
 
 def test_every_point_comes_once_and_has_its_own_folder():

@@ -1,12 +1,11 @@
 """A tracking server that is down, and then answers."""
 
 import socket
-import time
 
 import pytest
 
 from tests.support import tracking
-from tests.support.processes import BIN, Launch, free_port, hvdrl_run, write_script
+from tests.support.processes import Launch, free_port, hvdrl_run, write_script
 
 SCRIPT = """
 import pathlib, time, torch, hvdrl
@@ -32,29 +31,9 @@ def test_a_server_that_never_answers_holds_up_nothing_and_gets_everything_later(
         mute.settimeout(90)
         with mute.accept()[0]:
             job.wait_for(folder / "trained")
-    flags = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--workers",
-        "1",
-        "--backend-store-uri",
-        "sqlite:///mlflow.db",
-    ]
-    server = Launch(
-        [BIN / "mlflow", "server", *flags], folder, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    )
-    try:
-        deadline = time.monotonic() + 90
-        while "Application startup complete" not in server.output():
-            assert time.monotonic() < deadline, server.output()
-            time.sleep(0.2)
+    with tracking.server(folder, port):
         (folder / "served").touch()
         ended = job.wait()
-    finally:
-        server.process.terminate()
-        server.wait(30)
     assert (ended.code, "hunter22" in ended.err, "***@127.0.0.1" in ended.err) == (0, False, True), ended
     (run,) = tracking.runs(folder)
     assert (run.info.status, tracking.curve(folder, run, "count")) == (

@@ -1,6 +1,38 @@
 """Reads what a job left in MLflow."""
 
+import time
+from contextlib import contextmanager
 from pathlib import Path
+
+from tests.support.processes import BIN, Launch, free_port
+
+
+@contextmanager
+def server(folder, port=None):
+    """On loopback, for the folder's store. Gives its address."""
+    port = port or free_port()
+    flags = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--workers",
+        "1",
+        "--backend-store-uri",
+        "sqlite:///mlflow.db",
+    ]
+    served = Launch(
+        [BIN / "mlflow", "server", *flags], folder, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    )
+    try:
+        deadline = time.monotonic() + 90
+        while "Application startup complete" not in served.output():
+            assert time.monotonic() < deadline, served.output()
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        served.process.terminate()
+        served.wait(30)
 
 
 def client(folder):
