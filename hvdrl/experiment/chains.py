@@ -111,12 +111,10 @@ class Curves:
         found = [Change(step, float(np.interp(step, steps, seconds)), name) for step, name in inside]
         return Trace(chain, Curve(steps, seconds, values), found)
 
-    def goes_online(self, chain: Chain) -> bool:
-        """Whether an adapter has noted both an offline loop and an online one."""
-        return (
-            len({value for run in chain.runs if (curve := self.of(run, ONLINE)) for value in curve.values})
-            > 1
-        )
+    def online_at(self, chain: Chain) -> float:
+        """The second at which an adapter has noted the first online loop, or NaN."""
+        loops = self.trace(chain, [ONLINE])
+        return next(iter(loops.curve.seconds[loops.curve.values == 1]), np.nan) if loops else np.nan
 
     def _marks(self, run: Found, metric: str, curve: Curve) -> dict[float, str]:
         marks = dict.fromkeys(curve.restarts, "")

@@ -86,15 +86,15 @@ def returns(chains: Sequence[Chain], curves: Curves) -> tuple[list[Metric], list
 def _follows(chains: Sequence[Chain], curves: Curves, first: str, second: str) -> bool:
     """Whether one curve ends before the other begins, in every run that has both."""
     by_name = re.search(_EARLIER, first, re.IGNORECASE) and re.search(_LATER, second, re.IGNORECASE)
-    answers = []
+    both = False
     for chain in chains:
         if (a := curves.trace(chain, [first])) and (b := curves.trace(chain, [second])):
-            in_time = a.curve.seconds[-1] <= b.curve.seconds[0]
-            in_steps = len(a.curve.steps) > 1 < len(b.curve.steps) and a.curve.steps[-1] <= b.curve.steps[0]
-            answers.append(by_name or (in_time and (in_steps or curves.goes_online(chain))))
-            if not answers[-1] or (by_name and not in_time and not in_steps):
+            end, start = a.curve.seconds[-1], b.curve.seconds[0]
+            in_steps = len(a.curve.steps) > 1 < len(b.curve.steps) and a.curve.steps[-1] < b.curve.steps[0]
+            if not (end <= curves.online_at(chain) <= start or (end <= start and (by_name or in_steps))):
                 return False
-    return bool(answers)
+            both = True
+    return both
 
 
 def _without_phase(name: str) -> str:

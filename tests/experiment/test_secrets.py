@@ -83,7 +83,7 @@ def test_a_sweep_under_gloo(folder):
 @pytest.mark.slow
 def test_gloo_on_another_host(folder):
     """The stand-in for ssh runs the command here, with none of the caller's variables."""
-    ssh = '#!/bin/sh\nwhile [ "$1" != 127.0.0.2 ]; do shift; done; shift\nexec env -i sh -c "$*"'
+    ssh = '#!/bin/sh\nfor last; do :; done\nexec env -i sh -c "$last"'
     (folder.parent / write_script(folder.parent, ssh, "bin/ssh")).chmod(0o700)
     env = VARIABLES | {"PATH": f"{folder.parent}/bin:{os.environ['PATH']}", "ODD": "it's\n$(a) ü"}
     script = write_script(folder, SCRIPT + "print(hvdrl.gather(os.environ['ODD']))")
