@@ -35,7 +35,7 @@ _SETTINGS: dict[Any, Any] = {
     "lines.linewidth": 1.4,
 }
 _WIDTH, _PANEL_HEIGHT, _LINE_HEIGHT, _LETTER = 7.0, 2.3, 0.2, 0.07
-_MOST_IN_LEGEND = 28
+_MOST_IN_LEGEND, _MOST_MARKS = 28, 12
 
 
 class Style(NamedTuple):
@@ -141,12 +141,12 @@ def _curves(axes: Any, results: Results, style: Style, task: str | None) -> None
             axes.plot(grid, statistics.on_grid(grid, x, y), color=look["color"], alpha=0.4, linewidth=0.5)
     by_steps = results.request.axis == "steps"
     changes = {(change.step if by_steps else change.seconds): change.name for change in results.changes(task)}
-    for number, (place, name) in enumerate(changes.items()):
+    for number, (place, name) in enumerate(changes.items() if len(changes) <= _MOST_MARKS else ()):
         axes.axvline(place, color="0.4", linewidth=0.8, linestyle=":", zorder=0)
         if name and name not in list(changes.values())[:number]:
             where = ("data", "axes fraction")
             axes.annotate(name, (place, 0), (3, 3), xycoords=where, textcoords="offset points", color="0.3")
-    axes.xaxis.set_major_locator(MaxNLocator(4, integer=by_steps, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=by_steps, steps=[1, 2, 2.5, 4, 5, 10]))
     if axes.get_xlim()[1] >= 10_000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel(style.xlabel or ("step" if by_steps else "seconds"))
@@ -182,7 +182,7 @@ def _interval(axes: Any, place: int, found: statistics.Estimate, colour: str) ->
 def _name_rows(axes: Any, names: Sequence[str]) -> None:
     axes.set_yticks(range(len(names)), [textwrap.fill(name, 24, max_lines=3) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 4, 5, 10]))
     axes.grid(axis="x", alpha=0.25, linewidth=0.5)
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -123,11 +124,19 @@ def trials(path: Path) -> list[TrialFolder]:
 
 def _holding(words: list[str]) -> Path | None:
     """Earlier releases named the folder after the masked command."""
-    for record in sorted(HOME.glob(f"*-{'[0-9a-f]' * 6}/{RECORD}")):
+    usual = _records(f"*-{'[0-9a-f]' * 6}")
+    return next((path for path, record in usual if is_command(record["command"], words)), None)
+
+
+def _records(pattern: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted(HOME.glob(pattern)):
         with suppress(HvdrlError):
-            if is_command(read(record.parent)["command"], words):
-                return record.parent
-    return None
+            yield path, read(path)
+
+
+def by_run() -> dict[str, Path]:
+    """The sweeps in the usual place, by the ids of their MLflow runs."""
+    return {record["run"]: path for path, record in _records("*") if record.get("run")}
 
 
 def latest() -> Path | None:

@@ -9,11 +9,12 @@ from hvdrl.errors import HvdrlError
 from hvdrl.experiment.chains import Chain, Curves
 from hvdrl.report.names import spellings
 
+_POOLED = "hvdrl/episode_return"
 # From the most telling kind of return to the least.
 _RETURNS = (
     r"(eval|test).*(return|reward|score)|^(environment|evaluation)$",
     r"^(?!hvdrl/).*(return|reward|score|rew_mean)",
-    r"^hvdrl/episode_return$",
+    f"^{_POOLED}$",
 )
 _BESIDE = (
     r"^hvdrl/(phase|noise)|^system/|(\b|_)(std\w*|var|loss|error|len|length|min|max|scale|coef|time)(\b|_)"
@@ -66,6 +67,10 @@ def returns(chains: Sequence[Chain], curves: Curves) -> tuple[list[Metric], list
     if not kinds:
         raise HvdrlError(f"No metric looks like a return, so give --metric. {_listed(chains)}")
     names = sorted(kinds, key=kinds.__getitem__)
+    if names[-1] == _POOLED and any(
+        _ends(chains, curves, name) == _ends(chains, curves, _POOLED) for name in names[:-1][:_MOST]
+    ):
+        del names[-1]  # In one process it only repeats the library's own.
     names, others = names[:_MOST], names[_MOST:]
     successors = {}
     for name in names:
@@ -81,6 +86,13 @@ def returns(chains: Sequence[Chain], curves: Curves) -> tuple[list[Metric], list
     ]
     note = f"{len(others)} more metrics look like returns, such as {''.join(others[:1])}. Name them with --metric."
     return found, [note] * bool(others)
+
+
+def _ends(chains: Sequence[Chain], curves: Curves, name: str) -> list[str | None]:
+    return [
+        found and f"{found.curve.values[-1]:.5g}"
+        for found in (curves.trace(chain, [name]) for chain in chains)
+    ]
 
 
 def _follows(chains: Sequence[Chain], curves: Curves, first: str, second: str) -> bool:

@@ -131,7 +131,7 @@ class Report:
         """Attach the files to the runs' parent, if they have one. Returns the lines that end the command."""
         lines, found = [], next(iter(self._results.values()))
         if ranked := found.ranked():
-            lines.append(f"The best row by {found.title} is {found.label(ranked[0])}.")
+            lines += [f"The best row by {found.title} is {found.label(ranked[0])}."] * (len(found.rows) > 1)
             if ranked[1:]:
                 chance, low, high = found.improvement(*ranked[:2])
                 lines[0] += (
@@ -141,7 +141,7 @@ class Report:
             for best in (self.best(task=task) for task in found.tasks):
                 shown = best.files[: _LISTED if len(found.tasks) == 1 else 1]
                 lines.append(
-                    f"Its best run{f' on {best.task}' * bool(best.task)} is {best.run}, with {best.score:.4g}."
+                    f"The best run{f' on {best.task}' * bool(best.task)} is {best.run}, with {best.score:.4g}."
                 )
                 lines += [
                     f"  {os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path}"

@@ -38,13 +38,14 @@ class Sources:
                 )
             sources = [str(latest)]
         ids = {source: _run_of(Path(source)) for source in sources if Path(source, folder.RECORD).exists()}
-        self._sweeps = {run_id: Path(source) for source, run_id in ids.items()}
+        self._sweeps = folder.by_run() | {run_id: Path(source) for source, run_id in ids.items()}
         self.history = History()
-        trials = [(run_id, trial) for run_id, path in self._sweeps.items() for trial in folder.trials(path)]
-        for _, trial in trials:
-            _send(trial)
         names = [ids.get(source, source) for source in sources]
         roots, runs = self.history.runs(names, choice.experiment, choice.terms)
+        met = self._sweeps.keys() & {run.tags.get(SWEEP, run.id) for run in runs}
+        trials = [(run_id, trial) for run_id in sorted(met) for trial in folder.trials(self._sweeps[run_id])]
+        if sum(_send(trial) for _, trial in trials):
+            roots, runs = self.history.runs(names, choice.experiment, choice.terms)
         if not runs:
             raise HvdrlError("No run fits that choice. `hvdrl ui` shows the runs that there are.")
         self.parent = roots[0] if len(roots) == 1 and len(runs) > 1 else None
@@ -55,11 +56,11 @@ class Sources:
             [chain.name for chain in every if not chain.finished], "Left out, since they have not finished"
         )
         found = {(run.tags.get(SWEEP), run.tags.get(TRIAL)) for run in runs}
-        lost = [trial.path.name for run_id, trial in trials if (run_id, trial.path.name) not in found]
-        if not (choice.terms or choice.experiment):
-            self.notes += note(
-                lost, "Left out, since MLflow has no run of these trials (see their output.log)"
-            )
+        whole = {run.id for run in runs if not choice.terms}
+        lost = [
+            trial.path.name for key, trial in trials if key in whole and (key, trial.path.name) not in found
+        ]
+        self.notes += note(lost, "Left out, since MLflow has no run of these trials (see their output.log)")
         if not self.chains:
             raise HvdrlError(
                 " ".join(["No run has finished. Run the sweep again to finish its trials.", *self.notes])
@@ -71,12 +72,13 @@ class Sources:
         return folder.TrialFolder(sweep / chain.trial).files.absolute() if sweep and chain.trial else None
 
     def files(self, chain: Chain) -> list[str]:
-        """The run's artifacts, such as its model, and then what its trial has written."""
+        """The run's artifacts, such as its model, and then what its trial has written, from the largest."""
         stored = [
             path for path in self.history.artifacts(chain.runs[-1]) if not _OF_HVDRL.match(Path(path).name)
         ]
         own = self.working_folder(chain)
-        return stored + sorted(str(path) for path in (own.rglob("*") if own else ()) if path.is_file())
+        sizes = {str(path): path.stat().st_size for path in (own.rglob("*") if own else ()) if path.is_file()}
+        return stored + sorted(sizes, key=lambda path: (-sizes[path], path))
 
 
 def _run_of(path: Path) -> str:
@@ -86,11 +88,10 @@ def _run_of(path: Path) -> str:
 
 
 @limited_requests()
-def _send(trial: folder.TrialFolder) -> None:
-    """A trial may have ended while MLflow was down."""
+def _send(trial: folder.TrialFolder) -> int:
+    """A trial may have ended while MLflow was down. Returns how many of its launches had records left."""
     try:
-        for spools in trial.spools if trial.version else ():
-            send_left(spools)
+        return sum(map(send_left, trial.spools)) if trial.version else 0
     except Exception as error:
         raise StoreError(
             without_credentials(

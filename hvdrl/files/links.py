@@ -116,7 +116,7 @@ class Links:
                         self._replace(entry.path)
                         folders.append(entry.path)
         for size, path in sorted(files)[:_MOST_ENTRIES]:
-            with suppress(PermissionError):
+            with suppress(PermissionError, FileNotFoundError):
                 if size <= room and not _is_shared(path):
                     room -= size
                     self._replace(path)

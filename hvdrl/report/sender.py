@@ -54,6 +54,7 @@ class Sender:
         self._folder, self._warn_once = folder, warn_once
         self._writer: subprocess.Popen[bytes] | None = None
         self._deadline: float | None = None
+        self._uris: list[str] = []
 
     def append(self, kind: str, **fields: Any) -> None:
         spool = self.spool
@@ -70,8 +71,7 @@ class Sender:
 
     def tell(self, uri: str) -> None:
         """Before a record that names the store without its credentials."""
-        self._writer = self._writer or self._start()
-        _write_line(self._writer, uri)
+        _write_line(self._writer, uri) if self._writer else self._uris.append(uri)
 
     def wait(self, seconds: float | None) -> None:
         """After the last record. Several threads of a failing rank may wait, and together take no longer."""
@@ -105,7 +105,7 @@ class Sender:
         warm_up()
         writer, spool = _idle.pop(os.getpid()), self.spool
         records = f"/proc/{os.getpid()}/fd/{spool.descriptor}"
-        _write_line(writer, [str(spool.folder), records, self._folder, {**os.environ}])
+        _write_line(writer, [str(spool.folder), records, self._folder, {**os.environ}, self._uris])
         return writer
 
     def _problem(self, path: Path) -> str:

@@ -49,6 +49,7 @@ class Training:
     origin: int = 0
     """Where on the curves the library's count of steps last started over."""
     _count: int | None = None
+    _has_risen: bool = False
     _stretches: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each curve, its first step since it started over, and the optimizer steps at its latest point."""
 
@@ -60,9 +61,12 @@ class Training:
         """Read the library's count of steps. Returns whether it has started over, as in a second `learn`."""
         if not (self.model and self.model.step) or (model := self.model.reference()) is None:
             return False
-        before, self._count = self._count or 0, int(self.model.step(model))
-        self.origin += before * (self._count < before)
-        return self._count < before
+        now = int(self.model.step(model))
+        before, self._count = now if self._count is None else self._count, now
+        anew = self._has_risen and now < before  # A model that was loaded has no curves yet to go on with.
+        self._has_risen = now > before or (self._has_risen and not anew)
+        self.origin += before * anew
+        return anew
 
     def place(self, name: str, step: int, updates: int) -> tuple[int, bool]:
         """Where a point goes, and whether its curve starts over with it, and so goes on from its last point.

@@ -32,7 +32,7 @@ def wait_for_work() -> int:
     loading.start()
     if not (line := _next_line()):
         return 0
-    folder, records, working_folder, variables = json.loads(line)
+    folder, records, working_folder, variables, told[:] = json.loads(line)
     try:  # Through the rank's own handle, in case the folder has been removed.
         descriptor = str(os.open(records, os.O_RDWR | os.O_APPEND))
     except OSError:
@@ -89,15 +89,16 @@ def main(folder: str, rank_pid: str = "", descriptor: str = "") -> int:
         time.sleep(0.05)
 
 
-def send_left(parent: Path) -> None:
-    """What a job's launches, which have all ended, left unsent in that folder. Raises if the store is still down."""
-    if not left_in(parent):
-        return
+def send_left(parent: Path) -> int:
+    """What a job's ended launches left in that folder. Returns how many there were, or raises if the store is down."""
+    if not (count := len(left_in(parent))):
+        return 0
     with open(parent / "lock", "ab") as lock:
         with suppress(OSError):  # Its last writer may still be at work.
             fcntl.lockf(lock, fcntl.LOCK_EX)
         for folder in left_in(parent):
             _send_earlier(Spool(folder))
+    return count
 
 
 def _next_line() -> bytes:

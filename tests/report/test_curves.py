@@ -93,6 +93,7 @@ def test_later_phases_go_on_with_the_curve(launch, folder, monkeypatch):
             model = sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, tensorboard_log="board")
             for stage, steps in ((1, 64), (2, 128), (3, 64)):
                 model.learn(steps, lambda *_: model.logger.record("stage", stage) or True)
+            model.save("ppo")
 
         def fine_tune(reloaded):
             env, config = gymnasium.make("Pendulum-v1"), d3rlpy.algos.IQLConfig(batch_size=8)
@@ -105,6 +106,7 @@ def test_later_phases_go_on_with_the_curve(launch, folder, monkeypatch):
             algo.fit_online(env, n_steps=40, n_steps_per_epoch=20, eval_env=env, eval_n_trials=1)
 
         learn_thrice()
+        hvdrl.distribute(lambda: sb3.PPO.load("ppo", gymnasium.make("CartPole-v1")).learn(64), run_name="loaded")()
         for name in ("same", "reloaded"):
             hvdrl.distribute(fine_tune, run_name=name)(name == "reloaded")
     """
@@ -118,6 +120,7 @@ def test_later_phases_go_on_with_the_curve(launch, folder, monkeypatch):
         [192, 2, 2],
         [256, 3, 3],
     ]
+    assert hvdrl.compare("loaded", metric="time/fps").curves.step.tolist() == [64]
     for name in ("same", "reloaded"):
         found = hvdrl.compare(name)
         curves = found.curves[found.curves.metric == "pendulum+evaluation"]
