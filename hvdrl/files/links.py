@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from hvdrl.files.scope import upwards, within
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_MOST_ENTRIES, _MOST_BYTES = 2000, 64 << 20
+_MOST_ENTRIES, _MOST_BYTES = 500, 64 << 20
 _TOOLS = (".git", "__pycache__", "mlruns", "site-packages")
 _MARKS = ("pyvenv.cfg", "conda-meta", "sweep.json")
 
@@ -111,6 +111,8 @@ class Links:
                         continue
                     elif entry.is_file():
                         files.append((entry.stat().st_size, entry.path))
+                    elif entry.name.startswith("."):  # Rather a cache, which would take all the room.
+                        continue
                     elif entries + (count := len(os.listdir(entry.path)) + 1) <= _MOST_ENTRIES:
                         entries += count
                         self._replace(entry.path)
