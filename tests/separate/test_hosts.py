@@ -183,3 +183,11 @@ def test_a_sweep_takes_both_hosts(hosts, folder):
         "host1",
     ], ended
     assert (ended.code, len(tracking.family(folder)[1])) == (0, 2), ended
+
+
+def test_gloo_takes_the_variables_to_the_other_host(hosts, folder):
+    script = write_script(folder, "import os, hvdrl; print(hvdrl.gather(os.environ['ODD']))")
+    ended = hosts.launch(
+        "ODD=it's\n$(a) ü", *HVDRL, "run", "--gloo", "--no-tracking", "-H", SLOTS, script
+    ).wait()
+    assert (ended.code, ended.out) == (0, str(["it's\n$(a) ü"] * 4) + "\n"), ended
