@@ -105,7 +105,7 @@ def test_a_trial_that_ends_while_a_server_with_a_password_is_down(launch, folder
         job.wait_for(gate)
     gate.unlink()
     ended = job.wait()
-    assert (ended.code, ended.out, "They are kept" in ended.err) == (1, "", True), ended
+    assert (ended.code, ended.out, "Then run: hvdrl report" in ended.err) == (1, "", True), ended
     assert (len(list(folder.rglob("records.jsonl"))), list(leaks(folder, ended.err))) == (1, [])
     with tracking.server(folder, port):
         ended = launch(*command, tracking=True, env=env)
