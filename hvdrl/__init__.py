@@ -27,8 +27,9 @@ if TYPE_CHECKING:
     from hvdrl.api.metrics import log, log_artifact, log_params
     from hvdrl.api.models import assert_in_sync, broadcast
     from hvdrl.api.optimizer import DistributedOptimizer
-    from hvdrl.api.resumable import cycle, remember, resumable
+    from hvdrl.api.resumable import cycle, forget, remember, resumable
     from hvdrl.api.scaling import scale_count, scale_rate, scale_tau
+    from hvdrl.api.splitting import batch_mean, batch_std, share
     from hvdrl.base.patches import Patches
     from hvdrl.errors import (
         CheckpointError,
@@ -56,8 +57,9 @@ _MODULES = {
     "api.metrics": "log log_artifact log_params",
     "api.models": "assert_in_sync broadcast",
     "api.optimizer": "DistributedOptimizer",
-    "api.resumable": "cycle remember resumable",
+    "api.resumable": "cycle forget remember resumable",
     "api.scaling": "scale_count scale_rate scale_tau",
+    "api.splitting": "batch_mean batch_std share",
     "base.patches": "Patches",
     "errors": "CheckpointError HvdrlError HvdrlWarning Preempted RankFailedError SetupError SyncError UnsupportedError",
     "experiment.report": "compare",

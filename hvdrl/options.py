@@ -51,10 +51,12 @@ def _count(text: str) -> int:
 
 
 def _interval(text: str) -> int | str:
+    if found := re.fullmatch(r"(.*?)\s*([kKM])", text):
+        return _count(f"{found[1]}e{6 if found[2] == 'M' else 3}")
     if not text[-1:].isalpha():
         return _count(text)
-    seconds(text)
-    return text
+    seconds(text.lower())
+    return text.lower()
 
 
 def _path(text: str) -> str:
@@ -107,7 +109,7 @@ TRUTH = dict.fromkeys(["true", "1", "yes", "on"], True) | dict.fromkeys(["false"
 SWITCH = Kind("true or false", TRUTH.__getitem__)
 _COUNT = Kind("a whole number above 0", _count)
 _SECONDS = Kind("a number of seconds above 0, or a time such as '10min'", seconds)
-_INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval)
+_INTERVAL = Kind("a number of steps above 0, or a time such as '10min'", _interval, keeps_case=True)
 _PATH = Kind("the path of a folder", _path, keeps_case=True)
 _NAMES = Kind("the names of adapters, such as 'ray' or 'ray,lightning'", _names)
 _TEXT = Kind("a name", _text, keeps_case=True)

@@ -22,7 +22,9 @@ _BENCHMARKS = {
     "files": ("files.run", []),
     "scale": ("scale.run", ["d3rlpy"]),
     "prefetch": ("prefetch.run", ["d3rlpy"]),
-    "split": ("split.run", ["d3rlpy"]),
+    "split": ("split.run", ["d3rlpy", "stable_baselines3", "ale_py", "cv2"]),
+    "split-returns": ("split_returns.run", ["d3rlpy", "stable_baselines3"]),
+    "checkpoints": ("checkpoints.run", []),
     "online": ("online.run", ["stable_baselines3"]),
     "online-learning": ("online.run_learning", ["stable_baselines3"]),
     "network": ("network.run", []),
@@ -30,7 +32,7 @@ _BENCHMARKS = {
 }
 
 
-_ROUNDS = {"large": 8, "sooner": 5, "script": 2, "sweep": 2, "start": 5}
+_ROUNDS = {"large": 8, "split": 5, "checkpoints": 3, "sooner": 5, "script": 2, "sweep": 2, "start": 5}
 
 
 class _Names(click.Choice):
@@ -48,7 +50,7 @@ class _Names(click.Choice):
 @click.option(
     "--rounds",
     type=click.IntRange(min=1),
-    help="Of each contender.  [default: 20; 8 for large; 5 for sooner and start; 2 for sweep and a script]",
+    help="Of each contender.  [default: 20, or 2 to 8 for the long ones]",
 )
 @click.option(
     "--plots", type=click.Path(file_okay=False, path_type=Path), help="Draw plots into this folder."

@@ -82,13 +82,23 @@ def job_options(but: Collection[str] = ()) -> Callable[[Callable[..., Any]], Cal
             settings = _REPEATED if kind is TAGS else {"default": None}
             if name not in but:
                 command = click.option(declaration, name, help=help + default, **settings)(command)
-        return command
+        help = (
+            "Divide one process's training among the ranks, with the same settings. Short for --batch split."
+        )
+        return click.option("--split", is_flag=True, default=None, help=help)(command)
 
     return add
 
 
 def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Raises `ValueError` if they are not valid, alone or beside the environment's."""
+    flags = dict(flags)
+    if flags.pop("split", None):
+        if flags.get("batch") not in (None, "split"):
+            raise ValueError(
+                f"--split is short for --batch split, and not for --batch {flags['batch']}. Leave one out."
+            )
+        flags["batch"] = "split"
     options = parse_arguments({name: value for name, value in flags.items() if value is not None})
     dataclasses.replace(Options.from_environment(), **options)
     return options

@@ -22,7 +22,7 @@ from hvdrl.report.spool import write_atomically
 HOME = Path("sweeps")
 RECORD = "sweep.json"
 # The options that change what a trial learns. Any other may differ when a sweep goes on.
-_DECIDING = ("batch", "timesteps", "lr_scale", "shard", "compression", "sooner", "rollout_quorum")
+_DECIDING = ("batch", "lr_scale", "shard", "compression", "sooner", "rollout_quorum")
 
 
 class TrialFolder:

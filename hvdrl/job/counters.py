@@ -31,6 +31,7 @@ def stored(
         counters["untrained"] = Attributes(engine.reviews.untrained, {"merged": "merged"})
     if isinstance(reports.run, SpooledRun):
         counters["run"] = Attributes(training, {"next_steps": "next_steps"})
+        counters["shifts"] = Attributes(training, {"shifts": "shifts"})
         counters["axis"] = Attributes(training, {"logged_step": "logged_step", "by_turns": "by_turns"})
     return counters
 

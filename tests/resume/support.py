@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from hvdrl.host.placement import placement
 from tests.support.models import bits
 
@@ -28,7 +27,7 @@ def train(steps=12, during=lambda step: None, width=4):
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9])
     batches, noise, seen, taken = hvdrl.cycle(loader), np.random.default_rng(0), [], []
     nets = {"model": model, "target": target, "log_alpha": log_alpha}
-    forget(taken)
+    hvdrl.forget(taken)
     for step in hvdrl.resumable(steps, nets=nets):
         batch = next(batches) + random.random() + np.random.rand() + noise.random()
         optimizer.zero_grad()

@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from tests.resume.support import interrupted, moved, preempted, signal_last_rank
 from tests.support.models import bits
 
@@ -115,7 +114,7 @@ def test_what_the_loop_has_not_changed_is_this_launchs():
     def loop(limit, stop_at=None):
         settings, launch, clock = {"limit": limit, "epsilon": 1.0}, [], time.monotonic()
         turns = 0
-        forget(launch, "turns")
+        hvdrl.forget(launch, "turns")
         for step in hvdrl.resumable(4):
             settings["epsilon"] /= 2
             launch.append(clock)
@@ -150,7 +149,7 @@ class Holder:
 def test_what_cannot_be_saved_raises_in_the_first_steps(make, text):
     def loop(*names):
         stream = make()
-        forget(taken, *names)
+        hvdrl.forget(taken, *names)
         for step in hvdrl.resumable(50):
             next(stream)
             taken.append(step)

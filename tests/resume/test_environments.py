@@ -19,7 +19,6 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from tianshou.env import DummyVectorEnv, SubprocVectorEnv, VectorEnvNormObs
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from tests.adapters.d3rlpy.support import QUIET, create, tensors
 from tests.adapters.tianshou.recipes import RECIPES, TASKS
 from tests.adapters.tianshou.test_trainers import collector, run
@@ -170,7 +169,7 @@ def online(stop_at, name, task):
     for number, env in enumerate(envs):
         env.reset(seed=number), env.action_space.seed(number)
     replay = d3rlpy.dataset.create_fifo_replay_buffer(40, env=envs[0])
-    forget(steps)
+    hvdrl.forget(steps)
     given = {"eval_env": envs[1], "eval_n_trials": 2, "random_steps": 5, "callback": callback}
     algo.fit_online(envs[0], replay, n_steps=60, n_steps_per_epoch=20, **given, **QUIET)
     weights = {name: bits(tensor) for name, tensor in tensors(algo).items()}

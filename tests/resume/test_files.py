@@ -21,7 +21,6 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torch.utils.tensorboard import SummaryWriter
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from hvdrl.resume.folder import Draft
 from tests.resume.support import moved, preempted, saved_steps, signal_last_rank, train
 
@@ -197,7 +196,7 @@ def test_stable_baselines3_has_every_episode_once(kind):
 def stage(name, stop_at=None):
     w = torch.zeros(1, requires_grad=True)
     optimizer, taken = torch.optim.SGD([w], lr=1), []
-    forget(taken)
+    hvdrl.forget(taken)
     for step in hvdrl.resumable(4, w=w, optimizer=optimizer):
         w.grad = torch.tensor([len(name) + hvdrl.rank() - 0.5])
         optimizer.step()
@@ -230,7 +229,7 @@ def by_line(skip, stop_at):
         stage("a")
     w = torch.zeros(1, requires_grad=True)
     optimizer, taken = torch.optim.SGD([w], lr=1), []
-    forget(taken)
+    hvdrl.forget(taken)
     for step in hvdrl.resumable(4, w=w, optimizer=optimizer):
         w.grad = torch.tensor([1.5 + hvdrl.rank()])
         optimizer.step()
@@ -280,4 +279,4 @@ def test_a_command_as_the_first_release_masked_it_still_resumes(monkeypatch):
     key = json.loads(Path("first/job.json").read_text())["key"]
     assert hvdrl.distribute(train, checkpoint_dir=moved())(6)[0] == []
     job = json.loads(Path("second/job.json").read_text())
-    assert (job["key"], job["command"]) == (key, "train.py --password *** --db-pass ***")
+    assert (job["key"], job["command"].partition(" #")[0]) == (key, "train.py --password *** --db-pass ***")

@@ -48,5 +48,5 @@ def test_a_new_checkpoint_has_format_2s_keys(launch, folder):
     assert ended.code == 0, ended
     *parts, counters = keys(folder / "saved")
     *released_parts, released = keys(FIXTURES / "format2/saved")
-    tracked = {"run": ["next_steps"], "axis": ["by_turns", "logged_step"]}
+    tracked = {"run": ["next_steps"], "shifts": ["shifts"], "axis": ["by_turns", "logged_step"]}
     assert (parts, counters) == (released_parts, released | tracked)

@@ -6,7 +6,6 @@ import d3rlpy
 import pytest
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from tests.adapters.d3rlpy.support import QUIET, buffer, create, record, tensors
 from tests.resume.support import moved, preempted, signal_last_rank
 from tests.support.models import bits
@@ -32,7 +31,7 @@ def test_d3rlpy_fit_is_exact(name):
         small = {"context_size": 3, "num_layers": 1, "max_timestep": 20} if "Trans" in name else {}
         algo, steps = create(name, **small), []
         data = buffer(record(task="CartPole-v1" if "Discrete" in name else "Pendulum-v1"))
-        forget(steps)
+        hvdrl.forget(steps)
         epochs = algo.fit(data, n_steps=12, n_steps_per_epoch=4, callback=callback, show_progress=False)
         losses = [{k: v for k, v in metrics.items() if "time" not in k} for _, metrics in epochs or ()]
         return steps, losses, as_bits(tensors(algo))

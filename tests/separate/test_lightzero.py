@@ -121,6 +121,7 @@ def test_lightzero_resumes(buffers, monkeypatch):
         config.policy.update(
             collector_env_num=2, evaluator_env_num=1, n_episode=2, num_simulations=2, batch_size=8
         )
+        hvdrl.forget(seen)
         config.policy.update(update_per_collect=2, target_update_freq=3)
         config.policy.model.update(latent_state_dim=16, lstm_hidden_size=16)
         return [*map(bits, train_muzero([config, create], max_train_iter=8)._model.parameters())]

@@ -108,6 +108,7 @@ def test_the_scripts_loop_resumes(name, buffers):
     def train(stop_at=None):
         algorithm = configuration(name).env_runners(num_env_runners=0).build_algo()
         learner = algorithm.learner_group._learner
+        hvdrl.forget(seen)
         try:
             for turn in range(4):
                 result = algorithm.train()

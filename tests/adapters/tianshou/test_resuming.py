@@ -7,7 +7,6 @@ from tianshou.algorithm.algorithm_base import OfflineAlgorithm
 from tianshou.env import DummyVectorEnv
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from tests.adapters.tianshou.recipes import RECIPES, TASKS, recorded
 from tests.adapters.tianshou.test_trainers import collector, run
 from tests.resume.support import moved, preempted, signal_last_rank
@@ -38,7 +37,7 @@ def train(name, seen, stop_at=None):
         return update(*args, **kwargs)
 
     algorithm.update = watched
-    forget(seen, best)
+    hvdrl.forget(seen, best)
     tested = DummyVectorEnv([TASKS[task]])
     tested.seed(2)
     tests = {

@@ -12,7 +12,6 @@ from torchrl.modules import MLP, ValueOperator, value_norm
 from torchrl.record import CSVLogger
 
 import hvdrl
-from hvdrl.api.resumable import forget
 from tests.adapters.torchrl.recipes import Pendulum, acted, actor, build, value
 from tests.resume.support import moved, preempted, signal_last_rank
 from tests.support.models import assert_distinct, assert_same_everywhere, bits, of_rank
@@ -187,7 +186,7 @@ def test_the_trainer_resumes(buffers):
         )
         trainers.ReplayBufferTrainer(replay, flatten_tensordicts=True).register(trainer)
         trainer.register_op("pre_steps_log", note)
-        forget(seen)
+        hvdrl.forget(seen)
         trainer.train()
         return seen, trainer._optim_count, list(map(bits, loss.parameters()))
 
