@@ -40,10 +40,10 @@ setup(
         "sb3": ["stable-baselines3>=2.7,<2.10", "sb3-contrib>=2.7,<2.10"],
         "tianshou": ["tianshou>=2.1,<2.2"],
         "torchrl": ["torchrl>=0.15,<0.16"],
-        "bench": ["ale-py", "box2d", "imageio", "mujoco", "opencv-python-headless", "pygame"],
+        "bench": ["ale-py>=0.10,<0.11", "box2d", "imageio", "mujoco", "opencv-python-headless", "pygame"],
         "dev": [
             "accelerate",
-            "ale-py",
+            "ale-py>=0.10,<0.11",
             "box2d",
             "build",
             "hydra-core",

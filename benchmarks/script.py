@@ -70,8 +70,8 @@ def rate_of(moments: list[float]) -> float:
 
 
 def _time(script: scripts.Script, ranks: int, seconds: float) -> dict[str, Any]:
-    lines = commands("horovodrun" if ranks > 1 else "python", ranks, "script", script.encode(), seconds)
-    with launched(lines, {"WANDB_MODE": "disabled", **visible_gpus()}) as launch:
+    lines = commands("horovodrun" if ranks > 1 else "python", ranks, "script", seconds)
+    with launched(lines, {"WANDB_MODE": "disabled", **visible_gpus(), **script.variables()}) as launch:
         result, deadline = launch.folder / "result.json", time.monotonic() + _PATIENCE + seconds
         while launch.processes[0].poll() is None and not result.exists():
             if time.monotonic() > deadline:
@@ -142,4 +142,4 @@ def _work(script: scripts.Script, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    _work(scripts.Script.decode(sys.argv[1]), float(sys.argv[2]))
+    _work(scripts.Script.inherited(), float(sys.argv[1]))

@@ -93,6 +93,7 @@ def test_the_kits_manual_is_complete():
 
 # A checkpoint's key, two suffixes, and names of our own classes.
 NOT_THE_LIBRARYS = {"_name", "_min", "_max", "_Dataset", "_Stride", "_Locals", "_passed", "_replace"}
+NOT_THE_LIBRARYS |= {"_ended", "_rewards", "_unpooled"}
 
 
 def private_names(source):

@@ -95,7 +95,9 @@ def _sample(original: Callable[..., Any], buffer: Any, /, *args: Any, **kwargs: 
 def _own_rows(sample: Callable[..., Any], storage: Any, size: int) -> tuple[Any, dict[str, Any]]:
     """Where the ranks' buffers differ in length, each keeps to the rows that it has drawn itself."""
     session, own = Session.current(), sample(storage, size)
-    ranks = session.group.gather("draw a batch", (len(storage), own if session.group.leads else None))
+    ranks: dict[int, Any] = session.group.gather(
+        "draw a batch", (len(storage), own if session.group.leads else None)
+    )
     index, info = (
         ranks[session.group.leader][1] if len({length for length, _ in ranks.values()}) == 1 else own
     )

@@ -96,7 +96,7 @@ def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags.pop("split", None):
         if flags.get("batch") not in (None, "split"):
             raise ValueError(
-                f"--split is short for --batch split, and not for --batch {flags['batch']}. Leave one out."
+                "--split is short for --batch split, so it contradicts that --batch. Leave one out."
             )
         flags["batch"] = "split"
     options = parse_arguments({name: value for name, value in flags.items() if value is not None})

@@ -60,7 +60,7 @@ def test_a_bad_value_is_refused(name, value):
 
 
 def test_the_work_is_not_divided_twice(launch, folder):
-    ended = launch(*hvdrl_run(2), "--sooner", "--batch", "split", write_script(folder, "print('ran')"))
+    ended = launch(*hvdrl_run(2), "--sooner", "--split", write_script(folder, "print('ran')"))
     assert (ended.code, ended.out, "Leave one out" in ended.err) == (2, "", True), ended
 
 
