@@ -71,3 +71,8 @@ def test_what_cannot_be_distributed():
         hvdrl.distribute("split")
     with pytest.raises(hvdrl.UnsupportedError, match="is a generator"):
         hvdrl.distribute(lambda: (yield))
+
+
+@pytest.mark.parametrize(("text", "value"), [("1M", 10**6), ("50k", 50_000), ("1m", "1m"), ("2MIN", "2min")])
+def test_a_capital_m_is_a_million_steps(text, value):
+    assert Options.from_environment({"HVDRL_CHECKPOINT_EVERY": text}).checkpoint_every == value

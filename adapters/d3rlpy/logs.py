@@ -12,6 +12,7 @@ from d3rlpy.logging import D3RLPyLogger, NoopAdapterFactory
 from d3rlpy.metrics import EnvironmentEvaluator
 
 from hvdrl.adapter import Axis, Patches, Session
+from hvdrl.adapters.d3rlpy import pacing
 
 _LOOP_SETTINGS = (
     "n_steps",
@@ -125,7 +126,8 @@ class Logs:
     def _add_params(
         self, original: Callable[..., None], logger: D3RLPyLogger, params: dict[str, Any]
     ) -> None:
-        original(logger, params)
+        series = self._of_logger.get(logger)
+        original(logger, params | (pacing.retuned(series.algo()) if series else {}))
         config = params.get("config", {})
         own = {name: value for name, value in params.items() if name != "config"}
         Session.current().record.log_params(

@@ -123,6 +123,15 @@ def update(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
         return pacing.update(original, algo, batch) if pacing else original(algo, batch)
 
 
+def retuned(algo: Algo) -> dict[str, Any]:
+    """For the saved settings, which otherwise show a rate and a batch that `sooner` has not used."""
+    pacing = _running.get(algo)
+    if pacing is None or not pacing.sooner.retunes:
+        return {}
+    ranks, rate = pacing.sooner.factor, pacing.sooner.rate_factor
+    return {"retuned_by_sooner": {"ranks": ranks, "batch_size": ranks * algo.batch_size, "rate_factor": rate}}
+
+
 def _at_each_step(own: Callable[..., object], axis: Axis, online: bool) -> Callable[..., None]:
     """So whatever the script does every so many steps, or at each, it does as often as in one process."""
 

@@ -63,11 +63,11 @@ def moved(folder="first", to="second"):
     return to
 
 
-def interrupted(function, stop_at, *args, every=10**6, **options):
+def interrupted(function, stop_at, *args, every=10**6, batch="per_rank"):
     """The results of an unbroken job with no checkpoints, and of one that a signal ends and that then resumes."""
-    whole = hvdrl.distribute(function)(None, *args)
-    preempted(function, stop_at, *args, checkpoint_dir="first", checkpoint_every=every, **options)
-    return whole, hvdrl.distribute(function, checkpoint_dir=moved(), **options)(None, *args)
+    whole = hvdrl.distribute(function, batch=batch)(None, *args)
+    preempted(function, stop_at, *args, checkpoint_dir="first", checkpoint_every=every, batch=batch)
+    return whole, hvdrl.distribute(function, checkpoint_dir=moved(), batch=batch)(None, *args)
 
 
 def saved_steps(folder):

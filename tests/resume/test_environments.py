@@ -158,6 +158,13 @@ def test_stable_baselines3(name, task, wrap):
     assert (resumed, len(resumed[1])) == (whole, 48)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "wrap"), [("PPO", "normalised"), ("DQN", "")])
+def test_a_divided_training(name, wrap):
+    whole, resumed = interrupted(stable_baselines3, 20, name, "CartPole-v1", wrap, batch="split")
+    assert resumed == whole
+
+
 def online(stop_at, name, task):
     def callback(algo, epoch, step):
         steps.append(step)

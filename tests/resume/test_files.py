@@ -111,6 +111,20 @@ def test_two_loops_share_a_log_and_a_finished_job_leaves_it_as_it_is():
     assert (kept("third"), Path("log").read_text().split()) == whole
 
 
+@pytest.mark.thorough
+def test_a_large_log_that_the_script_wipes_comes_back():
+    def loop(stop_at=None):
+        with open("large", "w") as log:
+            for step in hvdrl.resumable(3):
+                log.write(f"{step}" * (34 << 20))
+                if step == stop_at:
+                    signal_last_rank()
+
+    preempted(loop, 1, checkpoint_dir="first", checkpoint_every=1)
+    hvdrl.distribute(loop, checkpoint_dir=moved())()
+    assert Path("large").read_text()[:: 17 << 20] == "001122"
+
+
 def events(folder):
     """The steps of each TensorBoard run's points, file by file."""
     runs = {}
