@@ -53,7 +53,7 @@ def test_an_unknown_option_fails_where_it_is_written():
         ("check_every", 0, "a whole number above 0"),
         ("check_every", 2.5, "a whole number above 0"),
         ("timeout", float("nan"), "a number of seconds"),
-        ("lr_scale", -1, "'none', 'linear', 'sqrt'"),
+        ("lr_scale", -1, "'auto', 'none', 'linear', 'sqrt'"),
         ("tags", "baseline", "a dictionary, or pairs"),
         ("keep_best", "min:", "a metric's name"),
         ("shard", "maybe", "true or false"),

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ from hvdrl.sync import agents
 
 T = TypeVar("T")
 _ROUND_BYTES = 32 << 20
+samples_hooks: list[Callable[[Any], Any]] = []
+"""The conformance check's, which sees or replaces each batch."""
 
 
 class _Part:
@@ -157,8 +159,6 @@ class Data(_Part):
 class Work(_Part):
     """How much of the configured work falls to this rank?"""
 
-    on_samples: ClassVar[Any] = None
-
     @property
     def splits(self) -> bool:
         """Whether the ranks divide one process's training among them."""
@@ -196,7 +196,7 @@ class Work(_Part):
 
     def samples(self, batch: T) -> T:
         """Pass each batch through this before its update, so that `check_conformance` can give it to one process."""
-        return Work.on_samples(batch) if Work.on_samples else batch
+        return samples_hooks[0](batch) if samples_hooks else batch
 
     def updating(self, joins: bool = False) -> AbstractContextManager[None]:
         """Around an update that all ranks make. Under `batch="split"`, batch norm then always sees the whole batch.

@@ -300,8 +300,8 @@ def test_a_loop_of_ones_own_takes_its_share():
     def train():
         x = torch.arange(7.0)[hvdrl.rank() :: hvdrl.size()].requires_grad_()
         found = len(x), hvdrl.batch_mean(x, x > 0).item(), (spread := hvdrl.batch_std(x)).item()
-        spread.backward()
-        return hvdrl.share(7), found, (x.grad / hvdrl.size()).tolist()
+        (gradient,) = torch.autograd.grad(spread, x)
+        return hvdrl.share(7), found, (gradient / hvdrl.size()).tolist()
 
     whole = torch.arange(7.0, requires_grad=True)
     whole.std().backward()

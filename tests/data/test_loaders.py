@@ -54,9 +54,9 @@ def test_split_takes_the_steps_of_one_process():
 
 
 @pytest.mark.ranks(job=False)
-def test_split_raises_where_it_cannot_divide():
-    with pytest.raises(ValueError, match=r"cannot divide a batch of 5 among 2 ranks.* such as 6"):
-        hvdrl.distribute(numbers, batch="split")(DataLoader(range(20), batch_size=5))
+def test_split_divides_any_loader_and_raises_without_one():
+    own = hvdrl.distribute(numbers, batch="split")(DataLoader(range(10), batch_size=5))
+    assert hvdrl.gather([len(batch) for batch in own]) == [[2, 2], [3, 3]]
     with pytest.raises(hvdrl.UnsupportedError, match="needs an adapter or a DataLoader"):
         hvdrl.distribute(numbers, batch="split")([torch.ones(2)])
 

@@ -95,7 +95,7 @@ def test_lr_scale_replaces_the_rule():
 @on_ranks()
 def test_without_the_option_nothing_changes(capfd):
     assert rates_used(hvdrl.scale_rate(0.1), hvdrl.scale_count(4)) == pytest.approx([0.1] * 4)
-    assert ("will not end earlier; with --sooner" in capfd.readouterr().err) == hvdrl.is_main()
+    assert ("will not end earlier; with --split" in capfd.readouterr().err) == hvdrl.is_main()
 
 
 @on_ranks(job=False)

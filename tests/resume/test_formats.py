@@ -34,6 +34,7 @@ def test_records_logs_and_libraries_buffers(launch, folder, name):
     assert json.loads((folder / "found.json").read_text()) == json.loads((folder / "held.json").read_text())
 
 
+@pytest.mark.thorough
 def test_a_new_checkpoint_has_format_2s_keys(launch, folder):
     """So a rename in the code cannot change them unseen."""
 

@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from hvdrl.adapter.parts import Work
+from hvdrl.adapter.parts import samples_hooks
 from hvdrl.sync.copies import parameters
 
 TOLERANCE = 1e-5
@@ -59,8 +59,8 @@ class _ConstantNoise(TorchFunctionMode):
 def _watching(on_samples: Any, on_step: Any) -> Iterator[None]:
     with ExitStack() as stack:
         begin = functools.cache(lambda: stack.enter_context(_ConstantNoise()))
-        Work.on_samples = lambda batch: (begin(), on_samples(batch))[1]
-        stack.callback(setattr, Work, "on_samples", None)
+        samples_hooks.append(lambda batch: (begin(), on_samples(batch))[1])
+        stack.callback(samples_hooks.pop)
         stack.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: on_step(optimizer)))
         yield
 

@@ -94,6 +94,7 @@ def test_a_resumed_fit_is_exact(name):
             else {}
         )
         algo, steps = create(name, **small), []
+        hvdrl.forget(steps)
         algo.fit(
             buffer(record(task="CartPole-v1" if small else "Pendulum-v1")), 36, 12, callback=callback, **QUIET
         )
