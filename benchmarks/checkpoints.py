@@ -57,7 +57,7 @@ def _measure(kind: str, size: int, rounds: int) -> dict[str, Any]:
     stalls: list[float] = []
     whole: list[float] = []
     written: list[int] = []
-    turns = hvdrl.resumable(rounds + 2, replay=replay)
+    turns = hvdrl.resumable(rounds + 2)
     next(turns)
     for turn in range(rounds + 1):
         for _ in range(int(size * _NEW) if turn else size):

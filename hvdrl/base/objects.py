@@ -1,9 +1,10 @@
 """Looks into and holds on to objects of any kind."""
 
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hvdrl.base.frames import is_installed
@@ -20,6 +21,18 @@ def attributes(thing: object) -> list[tuple[str, Any]]:
             value = object.__getattribute__(thing, name)
             found += list(value.items()) if name == "__dict__" else [(name, value)]
     return found
+
+
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    """Inside, the garbage collector does not run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def reference(thing: object) -> Callable[[], Any]:

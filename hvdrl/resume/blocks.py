@@ -40,7 +40,7 @@ def is_flat(thing: Any) -> bool:
 def flat(thing: Any) -> np.ndarray:
     """The bytes of an array or a tensor."""
     if isinstance(thing, np.ndarray):
-        return np.ascontiguousarray(thing).reshape(-1).view(np.uint8)
+        return np.asarray(thing).ravel().view(np.uint8)
     if not is_flat(thing):
         thing = thing.detach().cpu().contiguous()
     return np.asarray(_Memory(thing)) if thing.numel() else np.zeros(0, np.uint8)
@@ -76,7 +76,7 @@ class Wanted:
         self._stored = stored
 
     def add(self, data: np.ndarray, found: list[bytes], is_tensor: bool) -> None:
-        for name, block in zip(found, _cut(data), strict=True):
+        for name, block in zip(found, _cut(data) if len(found) > 1 else [data], strict=True):
             if name in self._stored:
                 self.old.add(name)
             else:

@@ -21,6 +21,7 @@ from hvdrl.resume import blocks, codes, kinds
 from hvdrl.resume.kinds import Kind
 
 _AS_THEY_ARE = kinds.PLAIN - {complex}
+_TRIED = 2000  # Of a long container's items, where nothing is to be saved yet.
 
 
 class Unsavable(Exception):
@@ -65,22 +66,25 @@ class Encoder:
         if kind in _AS_THEY_ARE:
             return value
         if kind is tuple:
-            return (codes.TUPLE, *map(self.code, value))
+            return (codes.TUPLE, *[item if type(item) in _AS_THEY_ARE else self.code(item) for item in value])
         if found := self._seen.get(id(value)):
             return found[0]
-        if name := _value_name(kind):
+        is_array = kind is np.ndarray  # A script may have millions.
+        if not is_array and (name := _value_name(kind)):
             return codes.VALUE, name, self.all(codes.VALUES[name][1](value))
-        if (code := self._known(value)) is not None or (code := self._unchanging(value)) is not None:
+        if code := self._known(value) or (not is_array and self._unchanging(value)):
             return code
         place = len(self.records)
         self.records.append(None)
         code = codes.NEW, place
         self._seen[id(value)] = code, value
-        self.records[place] = self._record(value)
+        self.records[place] = self._array(value) if is_array else self._record(value)
         return code
 
     def all(self, items: Iterable[Any]) -> list[Any]:
         items = list(items)
+        if self.dry and len(items) > _TRIED:
+            items = items[: _TRIED // 2] + items[-_TRIED // 2 :]
         return items if _AS_THEY_ARE.issuperset(map(type, items)) else list(map(self.code, items))
 
     def content(self, thing: Any, names: list[bytes] | None = None) -> bytes | list[bytes]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import Any, NamedTuple
 
+from hvdrl.base.objects import not_collecting
 from hvdrl.base.state import JobState
 from hvdrl.comm import elastic
 from hvdrl.comm.group import Group
@@ -176,6 +177,7 @@ class SavedLoop(Loop):
                 "its own checkpoint_dir, or set resume='any' (--resume any) to continue that job with this command."
             )
 
+    @not_collecting()
     def restore(self, named: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> bool:
         self.require_fit(named)
         self._hooks.start_training()
@@ -238,6 +240,7 @@ class SavedLoop(Loop):
                 f"{cause} ended the job at step {step}, which is saved in {self._store.path}.", number
             )
 
+    @not_collecting()  # It may make millions of tuples, each of which brings the next collection closer.
     def _save(self, step: int, finished: bool) -> None:
         group, options, wanted = self._group, self._state.options, blocks.Wanted(self._packs.places)
         if self._contents is None:

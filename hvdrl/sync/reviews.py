@@ -3,13 +3,12 @@
 A review comes at steps 1, 2, 4, 8 and so on after anything new, at each replica check, and when a rank asks for one.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from hvdrl.base.objects import not_collecting
 from hvdrl.base.state import JobState
 from hvdrl.comm.lockstep import Lockstep
 from hvdrl.sync import riders, slots
@@ -23,18 +22,6 @@ STALE, WRITTEN = 4, 8
 """Flags in a header: what rides is not what was agreed; the script has written a trained parameter."""
 _LAST = 512
 _LEAD = 4  # Steps before a review whose losses are looked at, since several optimizers may take turns.
-
-
-@contextmanager
-def _not_collecting() -> Iterator[None]:
-    """What the ranks have agreed to merge must not vanish on one of them before it has its rider."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Reviews:
@@ -123,7 +110,7 @@ class Reviews:
         self._replicas.statistics.stop_riding()
         self._riders, self._asked = Riders(), 0
 
-    @_not_collecting()
+    @not_collecting()  # What the ranks have agreed to merge must not vanish on one before it has its rider.
     def _review(self, things: Mapping[str, Any] | None, at_check: bool, may_walk: bool = True) -> None:
         steps, replicas, untrained = self._state.steps, self._replicas, self.untrained
         shown, self._asked = bool(self._asked & WRITTEN), 0
