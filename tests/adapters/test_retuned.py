@@ -10,9 +10,6 @@ import torch
 from d3rlpy import LoggingStrategy
 from stable_baselines3.common.callbacks import ConvertCallback
 from tianshou.env import DummyVectorEnv
-from tianshou.highlevel.config import OffPolicyTrainingConfig
-from tianshou.highlevel.env import EnvFactoryRegistered, VectorEnvType
-from tianshou.highlevel.experiment import DQNExperimentBuilder, ExperimentConfig
 from tianshou.utils import LazyLogger
 
 import hvdrl
@@ -99,15 +96,3 @@ def test_tianshous_other_intervals():
     algorithm.optim._optim.register_step_pre_hook(lambda *_: seen.add(algorithm.freq))
     run(algorithm, recorded("discrete"))
     assert seen == {5}
-    training = OffPolicyTrainingConfig(
-        max_epochs=1,
-        epoch_num_steps=20,
-        num_training_envs=1,
-        num_test_envs=1,
-        start_timesteps=30,
-        batch_size=4,
-    )
-    envs = EnvFactoryRegistered(task="CartPole-v1", venv_type=VectorEnvType.DUMMY)
-    config = ExperimentConfig(watch=False, persistence_enabled=False, log_file_enabled=False, device="cpu")
-    result = DQNExperimentBuilder(envs, config, training).build().run()
-    assert len(result.world.training_collector.buffer) == 15 + 10

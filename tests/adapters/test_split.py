@@ -295,6 +295,17 @@ def test_tianshou_keeps_every_count(name, collected):
     assert_distinct(batch)
 
 
+@thorough
+@on_two
+def test_tianshous_random_warm_up_is_divided():
+    def warm_up():
+        source = test_tianshou.collector(RECIPES["DQN"][1](), DummyVectorEnv([TASKS["discrete"]]))
+        source.collect(n_step=30, random=True, reset_before_collect=True)
+        return len(source.buffer)
+
+    assert (alone(warm_up), divided(warm_up)) == (30, 15)
+
+
 @on_ranks
 def test_a_loop_of_ones_own_takes_its_share():
     def train():
