@@ -119,7 +119,8 @@ def test_the_manuals_adapter_shards_splits_logs_and_resumes(install, launch, fol
     assert {len(batch) for own in batches for batch in own} == {3}
     assert launch(*run, "saved", script, env={"FAIL_AT": "5"}, tracking=True).code == 1
     resumed = launch(*run, "saved", script, env={"FAIL_AT": "-1"}, tracking=True)
-    assert json.loads(resumed.out) == [[own[4:] for own in batches], weights], resumed
+    assert json.loads(resumed.out) == [batches, weights], resumed
+    assert "at step 4" in resumed.err
     (record,) = tracking.runs(folder)
     assert (record.data.params["myrl.batch_size"], record.data.metrics["hvdrl/samples_seen"]) == ("6", 48)
     assert {step for step, _ in tracking.curve(folder, record, "loss")} == set(range(1, 9))

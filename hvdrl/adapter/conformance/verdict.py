@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hvdrl.files.scope import ASIDE
+
 _LISTED = 8
 
 
@@ -104,7 +106,7 @@ def _no_warning(records: Records) -> Iterator[str]:
 def _folders(record: Record) -> dict[str, set[str]]:
     """The folders that hold each file. Names may hold a time, so their digits are ignored."""
     found = defaultdict(set)
-    for path in record.files:
+    for path in (path for path in record.files if not path.startswith(ASIDE)):
         found[re.sub(r"\d+", "#", path)].add(path.rpartition("/")[0])
     return found
 
