@@ -24,6 +24,7 @@ from tests.adapters.tianshou.recipes import RECIPES, TASKS
 from tests.adapters.tianshou.test_trainers import collector, run
 from tests.resume.support import interrupted, moved, preempted, signal_last_rank
 from tests.support.models import assert_distinct, bits
+from tests.support.processes import slow
 
 gym.register_envs(ale_py)
 pytestmark = pytest.mark.ranks(2, via=["mpi"], job=False)
@@ -76,7 +77,7 @@ def single_file(stop_at, task, vector):
         ("CartPole-v1", gym.vector.SyncVectorEnv),
         ("Pendulum-v1", gym.vector.AsyncVectorEnv),
         ("Ant-v5", gym.vector.SyncVectorEnv),
-        thorough("Hopper-v5", gym.vector.AsyncVectorEnv),
+        slow("Hopper-v5", gym.vector.AsyncVectorEnv),
         thorough("ALE/Breakout-v5", gym.vector.SyncVectorEnv),
     ],
 )
@@ -146,11 +147,11 @@ def stable_baselines3(stop_at, name, task, wrap):
     [
         ("SAC", "Pendulum-v1", ""),
         thorough("SAC", "HalfCheetah-v5", "normalised"),
-        thorough("TD3", "Pendulum-v1", "workers"),
-        thorough("DQN", "CartPole-v1", ""),
+        slow("TD3", "Pendulum-v1", "workers"),
+        slow("DQN", "CartPole-v1", ""),
         thorough("PPO", "Hopper-v5", "normalised"),
         thorough("PPO", "CartPole-v1", "workers"),
-        thorough("RecurrentPPO", "CartPole-v1", ""),
+        slow("RecurrentPPO", "CartPole-v1", ""),
     ],
 )
 def test_stable_baselines3(name, task, wrap):
@@ -185,7 +186,7 @@ def online(stop_at, name, task):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("name", "task"), [("SAC", "Pendulum-v1"), ("TD3", "Hopper-v5"), ("DQN", "CartPole-v1")]
+    ("name", "task"), [slow("SAC", "Pendulum-v1"), ("TD3", "Hopper-v5"), slow("DQN", "CartPole-v1")]
 )
 def test_d3rlpy(name, task):
     whole, resumed = interrupted(online, 30, name, task)
@@ -247,10 +248,10 @@ def shaped_like_pendulum(task):
 @pytest.mark.parametrize(
     ("name", "vector", "task"),
     [
-        ("PPO", DummyVectorEnv, None),
+        slow("PPO", DummyVectorEnv, None),
         ("DQN", SubprocVectorEnv, None),
         ("SAC", DummyVectorEnv, "InvertedPendulum-v5"),
-        ("ICMOffPolicyWrapper", DummyVectorEnv, None),
+        slow("ICMOffPolicyWrapper", DummyVectorEnv, None),
     ],
 )
 def test_tianshou(name, vector, task):

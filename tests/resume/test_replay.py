@@ -49,7 +49,8 @@ open("found.json", "w").write(json.dumps(ranks))
 """
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_replay_is_dealt_out_on_another_number_of_ranks(launch, folder, ranks):
     def held(count):
         flags = "--checkpoint-dir", "saved", write_script(folder, SCRIPT)
