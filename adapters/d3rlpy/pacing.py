@@ -36,12 +36,16 @@ class Pacing:
             if limit != fifo._limit:
                 fifo._limit, fifo._transitions = limit, deque(fifo._transitions, limit)
 
+    def scale_networks(self, algo: Algo) -> None:
+        """Once they are built, and before a checkpoint could take a scaled value for a change of the loop's."""
+        if self.sooner.retunes and not self._scaled:
+            self._scaled = True
+            self._scale_impl(algo.impl)
+
     def update(self, original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
         if not self.sooner.retunes:
             return original(algo, batch)
-        if not self._scaled:  # Only now is it sure that the networks have been built.
-            self._scaled = True
-            self._scale_impl(algo.impl)
+        self.scale_networks(algo)
         self._times = len(self.axis.passed(algo.grad_step - self._first + 1))
         try:
             return original(algo, batch)
@@ -121,6 +125,12 @@ def update(original: Callable[..., Any], algo: Algo, batch: Any) -> Any:
     batch = work.samples(batch)
     with work.updating():
         return pacing.update(original, algo, batch) if pacing else original(algo, batch)
+
+
+def scale_networks(algo: Algo) -> None:
+    """For the loop that is running."""
+    if pacing := _running.get(algo):
+        pacing.scale_networks(algo)
 
 
 def retuned(algo: Algo) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from d3rlpy.logging import D3RLPyLogger
 from torch.optim.lr_scheduler import LRScheduler
 
 from hvdrl.adapter import Attributes, Axis, Loop, Patches, Session, Variables, user_frames
+from hvdrl.adapters.d3rlpy import pacing
 from hvdrl.adapters.d3rlpy.learnable import Algo
 from hvdrl.adapters.d3rlpy.replay import Episodes
 
@@ -74,6 +75,7 @@ class Resumption:
             "log": self._logger._metrics_buffer,
         }
         self.loop.extras["algorithm"] = self._algo
+        pacing.scale_networks(self._algo)
         self.loop.restore(things | _parts(self._algo), buffers)
 
     def before_step(self) -> None:

@@ -134,7 +134,7 @@ class Encoder:
             raise Unsavable(value) from None
 
     def _object(self, value: Any, base: type) -> Any:
-        held = {} if type(value) is base and base is not types.SimpleNamespace else dict(attributes(value))
+        held = {} if type(value) in (dict, list, deque, set) else dict(attributes(value))
         items: Any = None
         if issubclass(base, dict):
             items = self.all(base.keys(value)), self.all(base.values(value))

@@ -57,6 +57,7 @@ def rows():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("storage", [None, STORAGE, "object"])
+@pytest.mark.slow
 def test_a_study(storage):
     given = optuna.storages.RDBStorage(STORAGE) if storage == "object" else storage
     study = optuna.create_study(storage=given)

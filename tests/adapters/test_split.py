@@ -119,7 +119,7 @@ def test_the_comparison_finds_a_statistic_that_is_each_ranks_own():
     def train(mean):
         net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 5))
         optimizer = torch.optim.Adam(net.parameters(), 0.1)
-        data = TensorDataset(torch.randn(16, 3) * 3, torch.rand(16, 5) < 0.6)
+        data = TensorDataset(torch.randn(17, 3) * 3, torch.rand(17, 5) < 0.6)
         for batch in DataLoader(data, batch_size=7, shuffle=True):
             x, mask = Session.current().work.samples(batch)
             out = net(x)

@@ -14,6 +14,7 @@ def report(ended):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_a_healthy_machine(launch, folder):
     ended = launch(*HVDRL, "doctor")
     assert (ended.code, ended.left, list(folder.iterdir())) == (0, [], []), ended

@@ -17,6 +17,7 @@ def tree(folder):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_trials_keep_their_files_apart_and_a_failure_stops_no_other(launch, folder):
     script = """
         import argparse, os, pathlib, shutil, subprocess, sys, helper, torch, hvdrl

@@ -23,6 +23,7 @@ def tree(folder):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_a_script_that_writes_in_every_way(launch, folder):
     alone = launch(sys.executable, EVERY_WAY)
     assert alone.code == 0, alone

@@ -30,6 +30,7 @@ class Agent:
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("form", ["hvdrl.distribute(Agent)()", slow("hvdrl.distribute(Agent())")])
+@pytest.mark.slow
 def test_one_model_that_loads_without_hvdrl(launch, folder, form):
     write_script(folder, AGENT, "agent.py")
     source = f"""

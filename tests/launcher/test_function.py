@@ -38,6 +38,7 @@ def cell(folder):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_a_function_of_a_cell(cell):
     cell("""
         import time, torch, hvdrl

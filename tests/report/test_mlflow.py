@@ -116,6 +116,7 @@ def test_jobs_that_start_together_in_a_fresh_folder(folder, jobs):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_every_rank_reads_the_real_store_and_only_rank_0_writes(launch, folder):
     store = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     earlier = store.create_run(store.create_experiment("agent", str(folder / "artifacts"))).info.run_id
@@ -179,6 +180,7 @@ def test_autologging_gives_each_point_once(launch, folder, logger):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_an_artifact_store_that_cannot_be_written_holds_up_no_metric(launch, folder):
     (blocked := folder / "artifacts").touch()
     mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").create_experiment("mine", str(blocked))

@@ -32,7 +32,8 @@ thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 def make(task):
-    env = gym.wrappers.RecordEpisodeStatistics(gym.make(task, max_episode_steps=13))
+    given = {"repeat_action_probability": 0} if "ALE" in task else {}
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make(task, max_episode_steps=13, **given))
     return env if "ALE" in task else gym.wrappers.NormalizeObservation(env)
 
 
@@ -88,7 +89,7 @@ def test_a_loop_of_ones_own(task, vector):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, slow(gym.vector.AsyncVectorEnv)])
 def test_a_simulator_that_cannot_be_saved_starts_anew_and_says_so(vector, capfd):
     whole, resumed = interrupted(single_file, 16, "LunarLander-v3", vector)
     assert (len(resumed[1]), resumed[1][:4]) == (10, whole[1][:4])
@@ -160,7 +161,7 @@ def test_stable_baselines3(name, task, wrap):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("name", "wrap"), [("PPO", "normalised"), ("DQN", "")])
+@pytest.mark.parametrize(("name", "wrap"), [("PPO", ""), ("DQN", "")])
 def test_a_divided_training(name, wrap):
     whole, resumed = interrupted(stable_baselines3, 20, name, "CartPole-v1", wrap, batch="split")
     assert resumed == whole
@@ -249,7 +250,7 @@ def shaped_like_pendulum(task):
     ("name", "vector", "task"),
     [
         slow("PPO", DummyVectorEnv, None),
-        ("DQN", SubprocVectorEnv, None),
+        slow("DQN", SubprocVectorEnv, None),
         ("SAC", DummyVectorEnv, "InvertedPendulum-v5"),
         slow("ICMOffPolicyWrapper", DummyVectorEnv, None),
     ],

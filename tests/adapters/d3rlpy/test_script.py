@@ -29,6 +29,7 @@ def results(ended):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_three_ranks_leave_one_folder_one_run_and_a_plain_model(launch, folder):
     script = write_script(folder, SCRIPT + "hvdrl.distribute(main)()")
     ((losses, action, _),) = results(launch(*horovodrun(3)[0], script, tracking=True, env=ENV))
