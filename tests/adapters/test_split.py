@@ -129,7 +129,7 @@ def test_the_comparison_finds_a_statistic_that_is_each_ranks_own():
             optimizer.step()
 
     assert findings(partial(train, hvdrl.batch_mean)) == []
-    assert "the gradient of step 1 differs" in findings(partial(train, lambda out, mask: out[mask].mean()))[0]
+    assert "the gradient of step 1 differs" in findings(partial(train, lambda out, mask: out.mean()))[0]
 
 
 @thorough
