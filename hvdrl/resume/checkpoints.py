@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,8 @@ class Checkpoints:
             self._rescue.save(error, self._state.steps)
 
     def _watch(self, view: View, store: CheckpointStorage) -> None:
-        stamp = self._group.broadcast("name the launch", datetime.now(UTC), True)
+        now = datetime.now(timezone.utc)
+        stamp = self._group.broadcast("name the launch", now, True)
         folder = f"{store.path}/earlier/{stamp:%Y%m%d-%H%M%S-%f}" if store.was_used else None
         view.keeper = self.writes.earlier = Earlier(folder, view.scope.start)
         view.listener = self.writes
