@@ -41,10 +41,10 @@ class Batches:
         self._lockstep, self._state = lockstep, state
 
     @contextmanager
-    def inside(self, name: str, on: bool = True) -> Iterator[None]:
+    def inside(self, name: str) -> Iterator[None]:
         """Set one of those two."""
         before = getattr(self, name)
-        setattr(self, name, on)
+        setattr(self, name, True)
         try:
             yield
         finally:
@@ -71,10 +71,10 @@ class Batches:
         whole = sums[0] / total
         return total, whole, (sums[1] / total - whole**2).clamp_min(0) if spread else whole
 
-    def statistic(self, name: str, x: Tensor, along_rows: bool = False, correction: int = 1) -> Tensor:
+    def statistic(self, name: str, x: Tensor, along_rows: bool = False) -> Tensor:
         """The "mean", "var" or "std" of all of `x`, or of each of its columns."""
         count, mean, var = self.moments(x if along_rows else x.reshape(-1), [0], name != "mean")
-        found = mean if name == "mean" else var * count / (count - correction)
+        found = mean if name == "mean" else var * count / (count - 1)
         return (found.sqrt() if name == "std" else found).to(
             x.dtype if x.is_floating_point() else torch.float32
         )
