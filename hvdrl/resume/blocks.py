@@ -6,7 +6,8 @@ A pack is a file of blocks, followed by each one's name and length, and by their
 import os
 import struct
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,8 @@ class Wanted:
     """The blocks of a checkpoint that is being made. They are views, so nothing may change before they are written."""
 
     def __init__(self, stored: Collection[bytes] = ()) -> None:
-        self.new: dict[bytes, np.ndarray] = {}
+        self.new: dict[bytes, Sequence[np.ndarray]] = {}
+        """Each block, in parts of one size."""
         self.old: set[bytes] = set()
         self.of_tensors: set[bytes] = set()
         """The other ranks are likely to have these too."""
@@ -77,12 +79,15 @@ class Wanted:
 
     def add(self, data: np.ndarray, found: list[bytes], is_tensor: bool) -> None:
         for name, block in zip(found, _cut(data) if len(found) > 1 else [data], strict=True):
-            if name in self._stored:
-                self.old.add(name)
-            else:
-                self.new[name] = block
+            self.add_parts(name, [block])
         if is_tensor:
             self.of_tensors.update(found)
+
+    def add_parts(self, name: bytes, parts: Sequence[np.ndarray]) -> None:
+        if name in self._stored:
+            self.old.add(name)
+        else:
+            self.new[name] = parts
 
 
 class Packs:
@@ -99,11 +104,12 @@ class Packs:
     def advance(self, wanted: Wanted, name: str) -> tuple[set[str], Iterator[Any]]:
         """Returns the packs that the checkpoint needs again, and the content of its new one, which has that name."""
         again = {self.places[block][0] for block in wanted.old}
-        rows = [(block, len(data)) for block, data in wanted.new.items()]
+        rows = [(block, len(parts) * parts[0].nbytes) for block, parts in wanted.new.items()]
         self._note(name, rows)
         self._keep([*wanted.old, *wanted.new])
         table = b"".join(_ROW.pack(*row) for row in rows) + _COUNT.pack(len(rows))
-        return again, iter([*wanted.new.values(), table] * bool(rows))
+        content = (b"".join(own) if len(own) > 1 else flat(own[0]) for own in wanted.new.values())  # type: ignore[arg-type]
+        return again, chain(content, [table])
 
     def _note(self, pack: str, rows: Iterable[tuple[bytes, int]]) -> None:
         for block, length in rows:
@@ -135,7 +141,10 @@ class Stored:
         """A block that is right already is not written, so a buffer's empty part takes no memory."""
         for name, block, found in zip(wanted, _cut(data), names(data), strict=True):
             if name != found:
-                path, offset = self._places[name]
-                with path.open("rb") as file:
-                    file.seek(offset)
-                    file.readinto(block)  # type: ignore[arg-type]
+                self.read(name, block)
+
+    def read(self, name: bytes, block: np.ndarray) -> None:
+        path, offset = self._places[name]
+        with path.open("rb") as file:
+            file.seek(offset)
+            file.readinto(block)  # type: ignore[arg-type]

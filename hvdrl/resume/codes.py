@@ -23,6 +23,10 @@ TUPLE, FROZEN, NAMED_TUPLE, SCALAR, VALUE, GLOBAL, MEMBER = "tfnsvgm"
 NEW, KNOWN = "@&"
 """A place in the table of records; one in the table of paths to objects that are older than the loop."""
 ARRAY, OBJECTS, VIEW, TENSOR, TENSOR_VIEW, STREAM, OBJECT, PICKLE = "AOVTWSJP"
+STACK = "K"
+"""A record of many arrays. Each has a place of its own after it, whose record is the stack's place."""
+ROWS, SCALARS, PLACES = "rxp"
+"""In place of a long list of codes: tuples by their columns, NumPy's numbers, and places in the table."""
 INLINE = 2048
 """Arrays of so many bytes go to blocks."""
 

@@ -18,7 +18,7 @@ from numpy.lib.format import descr_to_dtype
 from hvdrl.base.frames import is_installed
 from hvdrl.data import streams
 from hvdrl.errors import CheckpointError
-from hvdrl.resume import blocks, codes, kinds, trust
+from hvdrl.resume import blocks, codes, kinds, stacks, trust
 
 
 class Gone(Exception):
@@ -58,9 +58,7 @@ class Decoder:
             return code
         match code:
             case codes.NEW, place:
-                if place not in self._made:
-                    self._made[place] = self._make(place)
-                return self._made[place]
+                return self._at(place)
             case codes.TUPLE, *items:
                 return tuple(map(self.value, items))
             case codes.KNOWN, path:
@@ -80,7 +78,15 @@ class Decoder:
                 return self._global(module, name)
         raise CheckpointError(f"The checkpoint {self._source.path} holds a value of an unknown kind.")
 
-    def all(self, items: Sequence[Any]) -> list[Any]:
+    def all(self, items: Any) -> list[Any]:
+        match items if type(items) is tuple else ():
+            case codes.ROWS, kind, columns:
+                rows = zip(*map(self.all, columns), strict=True)
+                return list(map(functools.partial(tuple.__new__, self.value(kind)), rows))
+            case codes.SCALARS, descr, data:
+                return list(np.frombuffer(data, _numbers(descr)))
+            case codes.PLACES, data:
+                return list(map(self._at, np.frombuffer(data, "<u4").tolist()))
         return list(map(self.value, items))
 
     def fill(self, thing: Any, content: bytes | list[bytes]) -> Any:
@@ -100,8 +106,17 @@ class Decoder:
             self._source.stored.fill(blocks.flat(thing), content)
         return thing
 
+    def _at(self, place: int) -> Any:
+        if place not in self._made:
+            self._made[place] = self._make(place)
+        return self._made[place]
+
     def _make(self, place: int) -> Any:
         match self._records[place]:
+            case int(stack):
+                return self._at(stack)[place - stack - 1]
+            case codes.STACK, descr, shape, rows:
+                return list(stacks.load(_numbers(descr), shape, rows, self._source.stored))
             case codes.ARRAY, descr, shape, content:
                 return self.fill(np.zeros(shape, _numbers(descr)), content)
             case codes.OBJECT, kind, extra, names, values, items:
@@ -111,7 +126,7 @@ class Decoder:
                 return torch.nn.Parameter(tensor, trained) if is_parameter else tensor.requires_grad_(trained)
             case codes.OBJECTS, shape, items:
                 array = self._made[place] = np.empty(shape, object)
-                array.reshape(-1)[:] = np.fromiter(self.all(items), object, len(items))
+                array.reshape(-1)[:] = np.fromiter(self.all(items), object, array.size)
                 return array
             case codes.VIEW, code, descr, shape, strides, offset:
                 if not (base := self.value(code)).dtype.hasobject:

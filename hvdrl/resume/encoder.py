@@ -2,12 +2,14 @@
 
 import enum
 import functools
+import operator
 import pickle
 import random
 import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from numpy.lib.format import dtype_to_descr
 from hvdrl.base.frames import is_installed
 from hvdrl.base.objects import attributes
 from hvdrl.data import streams
-from hvdrl.resume import blocks, codes, kinds
+from hvdrl.resume import blocks, codes, kinds, stacks
 from hvdrl.resume.kinds import Kind
 
 _AS_THEY_ARE = kinds.PLAIN - {complex}
@@ -48,7 +50,8 @@ class Encoder:
         self.records: list[Any] = []
         self.dry = dry
         self._wanted, self._known = wanted, known
-        self._seen: dict[int, tuple[Any, Any]] = {}
+        self._seen: dict[int, int] = {}  # Each record's place, by its object's `id`.
+        self._alive: list[Any] = []
 
     def attempt(self, value: Any) -> Any:
         """The value's code. If that raises `Unsavable`, no record is left of it."""
@@ -67,25 +70,31 @@ class Encoder:
             return value
         if kind is tuple:
             return (codes.TUPLE, *[item if type(item) in _AS_THEY_ARE else self.code(item) for item in value])
-        if found := self._seen.get(id(value)):
-            return found[0]
+        if id(value) in self._seen:
+            return codes.NEW, self._seen[id(value)]
         is_array = kind is np.ndarray  # A script may have millions.
         if not is_array and (name := _value_name(kind)):
             return codes.VALUE, name, self.all(codes.VALUES[name][1](value))
         if code := self._known(value) or (not is_array and self._unchanging(value)):
             return code
-        place = len(self.records)
-        self.records.append(None)
-        code = codes.NEW, place
-        self._seen[id(value)] = code, value
+        place = self._add(None, [value])
         self.records[place] = self._array(value) if is_array else self._record(value)
-        return code
+        return codes.NEW, place
 
-    def all(self, items: Iterable[Any]) -> list[Any]:
+    def all(self, items: Iterable[Any]) -> Any:
+        """A list of their codes, or a tuple that stands for one."""
         items = list(items)
         if self.dry and len(items) > _TRIED:
             items = items[: _TRIED // 2] + items[-_TRIED // 2 :]
-        return items if _AS_THEY_ARE.issuperset(map(type, items)) else list(map(self.code, items))
+        if (found := set(map(type, items))) <= _AS_THEY_ARE:
+            return items
+        if len(items) >= stacks.MANY and self._wanted is not None:
+            if len(found) == 1 and (code := self._uniform(items, found.pop())):
+                return code
+            self._stack(stacks.arrays_within(items), self._wanted)
+            if None not in (places := list(map(self._seen.get, map(id, items)))):
+                return codes.PLACES, np.array(places, "<u4").tobytes()
+        return list(map(self.code, items))
 
     def content(self, thing: Any, names: list[bytes] | None = None) -> bytes | list[bytes]:
         """Of an array or a tensor: its bytes, or its blocks' names."""
@@ -96,6 +105,37 @@ class Encoder:
             return data.tobytes()
         self._wanted.add(data, names := names or blocks.names(data), not isinstance(thing, np.ndarray))
         return names
+
+    def _add(self, record: Any, things: list[Any]) -> int:
+        """Give each that record. Returns the first's place."""
+        first = len(self.records)
+        self._seen.update(zip(map(id, things), range(first, first + len(things)), strict=True))
+        self.records += [record] * len(things)
+        self._alive += things
+        return first
+
+    def _uniform(self, items: list[Any], kind: type) -> Any:
+        if issubclass(kind, np.generic) and items[0].dtype.kind in "biufc":
+            return codes.SCALARS, _descr(items[0].dtype), np.array(items).tobytes()
+        is_row = kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+        if is_row and len(items[0]) and len(set(map(len, items))) == 1:
+            columns = [self.all(map(operator.itemgetter(place), items)) for place in range(len(items[0]))]
+            return codes.ROWS, self.code(kind), columns
+        return None
+
+    def _stack(self, arrays: list[np.ndarray], wanted: blocks.Wanted) -> None:
+        """Give records to as many of them as can be stored together."""
+        unseen = stacks.by_id(arrays)
+        for key in unseen.keys() & self._seen.keys():
+            del unseen[key]
+        arrays = list(filterfalse(self._known, unseen.values()))
+        if views := stacks.by_id([own for own in arrays if own.base is not None and self._is_view(own)]):
+            bases: Any = [view.base for view in views.values()]
+            self._stack([own for own in arrays if id(own) not in views] + bases, wanted)
+            return
+        for group in stacks.alike(arrays):
+            record = codes.STACK, _descr(group[0].dtype), group[0].shape, stacks.store(group, wanted)
+            self._add(self._add(record, [group]), group)
 
     def _unchanging(self, value: Any) -> Any:
         kind = type(value)
@@ -151,13 +191,8 @@ class Encoder:
         )
 
     def _array(self, array: np.ndarray) -> Any:
-        base = array.base
-        if (
-            type(base) is np.ndarray
-            and base.flags.c_contiguous
-            and array.size
-            and self._is_worth_a_view(array)
-        ):
+        if self._is_view(array):
+            base: Any = array.base
             offset = array.__array_interface__["data"][0] - base.__array_interface__["data"][0]
             return codes.VIEW, self.code(base), _descr(array.dtype), array.shape, array.strides, offset
         if array.dtype == object:
@@ -166,9 +201,11 @@ class Encoder:
             raise Unsavable(array)
         return codes.ARRAY, _descr(array.dtype), array.shape, self.content(array)
 
-    def _is_worth_a_view(self, array: Any) -> bool:
+    def _is_view(self, array: Any) -> bool:
         """A small one of an array that nothing else has led to is a copy, as a row of a batch is."""
         base = array.base
+        if type(base) is not np.ndarray or not (base.flags.c_contiguous and array.size):
+            return False
         if array.dtype.hasobject or base.dtype.hasobject:
             return False
         return array.nbytes >= codes.INLINE or id(base) in self._seen or self._known(base) is not None

@@ -8,7 +8,7 @@ import pickle
 import random
 import subprocess
 import tempfile
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +66,54 @@ def test_values_come_back_as_they_were(seed, tmp_path):
     for _ in range(40):
         original = value(draw, 3)
         assert repr(through_a_file(original, tmp_path)) == repr(original)
+
+
+Step = namedtuple("Step", "before after action reward")
+
+
+def transitions(draw, count):
+    """Each observation is in two of them. Some are blank, views, or missing."""
+    numbers = np.random.default_rng(draw.randrange(99))
+    frames = list(numbers.integers(draw.choice([1, 9]), size=(count + 1, *draw.choice([(3,), (20, 20)]))))
+    frames = [draw.choice([np.copy, np.copy, np.transpose])(frame.copy()) for frame in frames]
+    for place in draw.choices(range(count), k=draw.choice([0, 9])):
+        frames[place] = None
+    rows = zip(
+        frames, frames[1:], numbers.integers(4, size=count), numbers.random(count).tolist(), strict=False
+    )
+    return [Step(*row) for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("shape", [tuple, list, Step._make, Step._asdict])
+def test_a_long_replay_comes_back_with_its_shared_arrays(seed, shape, tmp_path):
+    def fields(row):
+        return list(row.values() if isinstance(row, dict) else row)
+
+    def content(rows):
+        return [(type(row), [(type(own), np.asarray(own).tolist()) for own in fields(row)]) for row in rows]
+
+    steps = transitions(random.Random(seed), 600)
+    original = deque(map(shape, steps), 700)
+    first, queue, last = through_a_file([steps[0].before, original, steps[-1].after], tmp_path)
+    assert (content(queue), queue.maxlen) == (content(original), 700)
+    befores, afters, *_ = zip(*map(fields, queue), strict=True)
+    assert all(one is other for one, other in zip([first, *afters], [*befores, last], strict=True))
+
+
+def test_a_deque_of_frames_has_few_blocks_and_writes_only_those_that_changed():
+    def new_bytes():
+        Encoder(wanted := blocks.Wanted(stored)).attempt(queue)
+        stored.update(wanted.new)
+        return sum(part.nbytes for parts in wanted.new.values() for part in parts)
+
+    draw, queue, stored = np.random.default_rng(0), deque(maxlen=8000), set()
+    queue.extend((draw.random(1000), 0) for _ in range(8000))
+    assert (new_bytes(), len(stored) < 200) == (64e6, True)
+    queue.extend((draw.random(1000), 0) for _ in range(100))
+    assert 0.8e6 <= new_bytes() < 8e6
+    queue[4000][0][0] = -1
+    assert (0 < new_bytes() < 8e6, new_bytes()) == (True, 0)
 
 
 def test_views_and_cycles_stay_what_they_were(tmp_path):
