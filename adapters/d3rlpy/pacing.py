@@ -138,8 +138,7 @@ def retuned(algo: Algo) -> dict[str, Any]:
     pacing = _running.get(algo)
     if pacing is None or not pacing.sooner.retunes:
         return {}
-    ranks, rate = pacing.sooner.factor, pacing.sooner.rate_factor
-    return {"retuned_by_sooner": {"ranks": ranks, "batch_size": ranks * algo.batch_size, "rate_factor": rate}}
+    return {"retuned_by_sooner": pacing.sooner.used(algo.batch_size)}
 
 
 def _at_each_step(own: Callable[..., object], axis: Axis, online: bool) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 """`batch="split"`: the algorithms that normalise by their batch get the figures of the whole one."""
 
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -26,12 +25,7 @@ def install(patches: Patches) -> None:
 
 
 def _wrap(patches: Patches, kind: str, module: ModuleType) -> None:
-    patches.wrap(vars(module)[kind], "compute_actor_loss", _joined)
-
-
-def _joined(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with Session.current().work.updating(joins=True):
-        return original(*args, **kwargs)
+    patches.wrap(vars(module)[kind], "compute_actor_loss", Session.current().work.joined)
 
 
 class _Functions:
@@ -45,4 +39,9 @@ class _Functions:
             return torch.softmax(x, dim)
         ranks = Session.current().group.gather("weigh the advantages", (x.max().item(), len(x))).values()
         weights = (x - max(most for most, _ in ranks)).exp()
-        return weights / _joined(lambda: weights.mean()) * sum(count for _, count in ranks) / len(x) ** 2
+        return (
+            weights
+            / Session.current().work.joined(lambda: weights.mean())
+            * sum(count for _, count in ranks)
+            / len(x) ** 2
+        )

@@ -1,18 +1,48 @@
 """An entry point's loop lasts from its learner's `before_run` to its `after_run`, and saves before any update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from ding.worker import BaseLearner
 
-from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session, Shapes, user_frames
+from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Replay, Session, Shapes, Share, user_frames
 
 _DATA = ("lzero.mcts.buffer", "easydict", "gymnasium.spaces", "gym.spaces")
 _OF_COLLECTORS = "_total_envstep_count _total_episode_count _total_duration _last_train_iter"
 _OF_BUFFERS = (
     "game_segment_buffer game_pos_priorities game_segment_game_pos_look_up num_of_collected_episodes base_idx"
 )
+
+
+class _Games(Pickled, Replay):
+    """A buffer, which is dealt out by whole segments, each with the priorities of its steps."""
+
+    def __init__(self, buffer: Any) -> None:
+        held = Attributes(buffer, _OF_BUFFERS.split())
+        Pickled.__init__(self, held.state_dict, held.load_state_dict, _DATA)
+        Replay.__init__(self, buffer)
+
+    def deal(self, shares: Sequence[Share]) -> int:
+        buffer, parts, episodes = self.owner, [], 0
+        for share in shares:
+            state = share.state["state"]
+            owners = [number - state["base_idx"] for number, _ in state["game_segment_game_pos_look_up"]]
+            segments = state["game_segment_buffer"]
+            priorities = np.split(
+                state["game_pos_priorities"], np.searchsorted(owners, range(1, len(segments)))
+            )
+            parts.append(share.of(list(zip(segments, priorities, strict=False))))
+            episodes += len(share.of(range(state["num_of_collected_episodes"])))
+        kept = self.newest_episodes(parts, buffer.replay_buffer_size, lambda pair: len(pair[1]))
+        buffer.game_segment_buffer = [segment for segment, _ in kept]
+        buffer.game_pos_priorities = np.concatenate([[], *(own for _, own in kept)])
+        buffer.game_segment_game_pos_look_up = [
+            (number, step) for number, (_, own) in enumerate(kept) for step in range(len(own))
+        ]
+        buffer.base_idx, buffer.num_of_collected_episodes = 0, episodes
+        return sum(len(own) for part in parts for _, own in part) - len(buffer.game_pos_priorities)
 
 
 class Resuming:
@@ -55,9 +85,8 @@ class Resuming:
         }
         if scheduler := getattr(policy, "lr_scheduler", None):
             things["scheduler"] = scheduler
-        games = Attributes(buffer, _OF_BUFFERS.split())
         self._loop.settings = {name: value for name, value in policy._cfg.items() if isinstance(value, float)}
-        self._loop.restore(things, {"buffer": Pickled(games.state_dict, games.load_state_dict, _DATA)})
+        self._loop.restore(things, {"buffer": _Games(buffer)})
         if self._progress["finished"]:  # The loop asks these first, and leaves if the evaluator says so.
             vars(evaluator).update(should_eval=lambda *a, **k: True, eval=lambda *a, **k: (True, {}))
 

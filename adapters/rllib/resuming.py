@@ -3,14 +3,14 @@
 import copy
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Session, Shapes, warn
+from hvdrl.adapter import Attributes, Loop, Patches, Pickled, Replay, Session, Shapes, Share, warn
 
 _DATA = ("ray.rllib", "gymnasium.spaces")
 _WARM_UP = "num_steps_sampled_before_learning_starts"
@@ -63,7 +63,7 @@ class Resuming:
                 things[f"{name} {table}"] = _InPlace(vars(learner)[table][name])
         if hasattr(learner, "last_update_ts_by_mid"):
             things["target updates"] = _InPlace(learner.last_update_ts_by_mid)
-        buffers = {} if buffer is None else {"buffer": Pickled(buffer.get_state, buffer.set_state, _DATA)}
+        buffers = {} if buffer is None else {"buffer": _Episodes(buffer)}
         self._loop.leaves, self._loop.replays_steps = [algorithm], True
         numbers = {
             name: value for name, value in vars(algorithm.config).items() if isinstance(value, (int, float))
@@ -101,6 +101,23 @@ class Resuming:
         if algorithm is self._algorithm and self._calls < self._loop.step and path and os.path.exists(path):
             return os.fspath(path)
         return original(algorithm, path, **kwargs)
+
+
+class _Episodes(Pickled, Replay):
+    """A buffer, which is dealt out by whole episodes. Their priorities start anew then."""
+
+    def __init__(self, buffer: Any) -> None:
+        Pickled.__init__(self, buffer.get_state, buffer.set_state, _DATA)
+        Replay.__init__(self, buffer)
+
+    def deal(self, shares: Sequence[Share]) -> int:
+        parts = []
+        for share in shares:
+            (other := copy.deepcopy(self.owner)).set_state(share.state["state"])
+            parts.append(share.of(list(other.episodes)))
+        if kept := self.newest_episodes(parts, self.owner.capacity, len):
+            self.owner.add(kept)
+        return sum(len(own) for part in parts for own in part) - sum(map(len, kept))
 
 
 class _InPlace:

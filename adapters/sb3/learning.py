@@ -14,8 +14,8 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 import hvdrl
-from hvdrl.adapter import Loop, Patches, Session
-from hvdrl.adapters.sb3 import pacing, resuming, settings
+from hvdrl.adapter import Attributes, Loop, Patches, Session
+from hvdrl.adapters.sb3 import pacing, resuming, settings, shares
 from hvdrl.adapters.sb3.rollouts import Cutting
 from hvdrl.adapters.sb3.splitting import Division
 from hvdrl.adapters.sb3.steering import Call, Steering, record_as
@@ -93,16 +93,11 @@ class Learning:
             call for call in self._calls if call.model is model and call.sooner and call.sooner.retunes
         ):
             assert call.sooner is not None
-            size = call.sooner.factor * (getattr(model, "batch_size", None) or model.n_steps * model.n_envs)
+            used = call.sooner.used(getattr(model, "batch_size", None) or model.n_steps * model.n_envs)
             rate = model.lr_schedule(model._current_progress_remaining) * call.sooner.rate_factor
             model.logger.record("train/learning_rate", rate)
-            model.logger.record("train/batch_size", size)
-            sooner = call.sooner
-            self._used[model] = {
-                "ranks": sooner.factor,
-                "batch_size": size,
-                "rate_factor": sooner.rate_factor,
-            }
+            model.logger.record("train/batch_size", used["batch_size"])
+            self._used[model] = used
 
     def _set_up(
         self,
@@ -144,7 +139,11 @@ class Learning:
             session.record.note("logs", model.logger.dir)
         if call.division:
             call.division.begin(total)
-            call.loop.leaves = [model.env] * (call.loop.resized and isinstance(model, OnPolicyAlgorithm))
+            call.loop.extras["packing"] = Attributes(call.division.packing, {"open": "open"})
+        if (
+            call.loop.resized and session.options.splits
+        ):  # The ranks divide the environments in another way now.
+            call.loop.leaves = list(shares.parts(model.env))
         if call.loop.saves:
             self._wrap_once(type(model), "collect_rollouts", _collect)
         return total, Steering(call, steps, callback is not None, partial(self._restore, call, total))
@@ -152,7 +151,9 @@ class Learning:
     def _restore(self, call: Call, total: int, callbacks: list[Any]) -> None:
         model, loop = call.model, call.loop
         if loop.saves:
-            resuming.restore(loop, model, callbacks)
+            has_replay = resuming.restore(loop, model, callbacks)
+            if call.division and (loop.resized or not has_replay):
+                call.division.packing.open = None
         if loop.step and isinstance(model, OffPolicyAlgorithm):
             warm = loop.refilled_at(model.num_timesteps, max(model.learning_starts, model.batch_size))
             refilling = range(model.num_timesteps, min(total, warm))
@@ -207,8 +208,7 @@ def _minibatches(original: Callable[..., Any], buffer: Any, /, *args: Any, **kwa
 
 
 def _with_whole_batch(original: Callable[..., Any], layer: Any, x: torch.Tensor) -> Any:
-    with Session.current().work.updating(joins=True) if layer.training else nullcontext():
-        return original(layer, x)
+    return Session.current().work.joined(original, layer, x) if layer.training else original(layer, x)
 
 
 def _count_episodes(original: Callable[..., None], model: Any, infos: list[Any], dones: Any = None) -> None:

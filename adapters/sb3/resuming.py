@@ -21,8 +21,8 @@ _EVALUATION = (
 )
 
 
-def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
-    """Name what the model trains with, and load it. `learn` is on the stack."""
+def restore(loop: Loop, model: Any, callbacks: list[Any]) -> bool:
+    """Name what the model trains with, and load it, with `learn` on the stack. Returns whether replay came back."""
     modules, tensors = model._get_torch_save_params()
     things = {type(model).__name__: Attributes(model, _COUNTERS.split())}
     things |= {name: part for name in modules + tensors if (part := attrgetter(name)(model)) is not None}
@@ -37,14 +37,14 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
     }
     loop.extras |= {"model": model, "learn": Variables(next(user_frames()), ("iteration",))}
     loop.callbacks, loop.settings = callbacks, settings.of_the_job(model)
-    is_left = bool(loop.leaves)  # The ranks divide the environments in another way now.
+    is_left = bool(loop.leaves)
     loop.leaves += [
         vars(found)[name] for found in callbacks for name in ("locals", "globals") if name in vars(found)
     ]
     replay = Transitions(buffer)
-    loop.restore(things, {"replay_buffer": replay} if buffer is not None else {})
+    has_replay = loop.restore(things, {"replay_buffer": replay} if buffer is not None else {})
     if not loop.step:
-        return
+        return False
     if is_left or loop.starts_anew(model.env):
         model._last_obs, model._last_episode_starts = model.env.reset(), np.ones(model.env.num_envs, bool)
         model._last_original_obs = normaliser.get_original_obs() if normaliser else None
@@ -56,6 +56,7 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> None:
             _take_up_columns(output)
         elif isinstance(output, TensorBoardOutputFormat):
             _follow_writer(model.logger, output.writer.log_dir)
+    return has_replay
 
 
 def _follow_writer(logger: Any, folder: str) -> None:

@@ -11,19 +11,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import TrainFreq
 
 from hvdrl.adapter import Axis, Patches, Session, Sooner
-from hvdrl.adapters.sb3 import pacing
+from hvdrl.adapters.sb3 import pacing, shares
 
 _EPSILON = 1e-8  # Of the advantages' deviation, in the library.
-_ROWS = {
-    "DummyVecEnv": "envs buf_obs buf_dones buf_rews buf_infos",
-    "SubprocVecEnv": "remotes",
-    "VecFrameStack": "",
-    "StackedObservations": "stacked_obs",
-    "VecNormalize": "returns old_obs old_reward",
-    "VecMonitor": "episode_returns episode_lengths",
-    **dict.fromkeys(["VecTransposeImage", "VecCheckNan", "VecExtractDictObs"], ""),
-}
-"""For each part of a vector environment that hvdrl knows: the attributes that have a row for each environment."""
 
 
 class Division:
@@ -32,6 +22,7 @@ class Division:
     def __init__(self, sooner: Sooner, model: Any, given: dict[str, Any], stack: ExitStack) -> None:
         self.others = 0
         """How many of the model's environments other ranks step."""
+        self.packing = shares.Packing(model)
         self._sooner, self._model, self._stack, self._session = sooner, model, stack, Session.current()
         self._axis = Axis(sooner.factor, 1)
         self._limit = math.inf
@@ -45,11 +36,19 @@ class Division:
 
     def begin(self, total: int) -> None:
         """Once the environments have been reset."""
-        self._trained_at = self._model.num_timesteps
-        if isinstance(self._model, OnPolicyAlgorithm):
-            self._divide_rollout()
+        model = self._model
+        self._trained_at = model.num_timesteps
+        if is_on_policy := isinstance(model, OnPolicyAlgorithm):
+            if self._normalises:
+                self._sooner.set(model, "normalize_advantage", False)
+            self._patches.wrap(type(model.rollout_buffer), "get", self._minibatches)
         else:
-            self._divide_steps(total)
+            pacing.scale_buffer(self._sooner, model)
+        if why := shares.why_whole(model, self._sooner.factor):
+            text = f"{self._divide_rollout() if is_on_policy else self._divide_steps(total)}, since {why}"
+        else:
+            text = self._divide_envs()
+        self._session.record.note("split", text)
 
     def times(self, step: int) -> int:
         """How many steps of one process this rank's step stands for. It is counted from 1 in each rollout."""
@@ -58,48 +57,24 @@ class Division:
         self._times = int(min(len(self._axis.passed(step)), max(left, 0)))
         return self._times
 
-    def _divide_rollout(self) -> None:
-        model, sooner, work = self._model, self._sooner, self._session.work
-        buffer, parts = model.rollout_buffer, list(_parts(model.env))
-        if self._normalises:
-            sooner.set(model, "normalize_advantage", False)
-        self._patches.wrap(type(buffer), "get", self._minibatches)
-        if model.n_envs >= sooner.factor and all(map(_is_known, parts)):
-            own, self._axis = work.share(model.n_envs), Axis()
-            shares = self._session.group.gather("divide the environments", own)
-            first = sum(count for rank, count in shares.items() if rank < self._session.rank)
-            self._keep_rows(parts, slice(first, first + own))
-            sooner.set(buffer, "n_envs", own)
-            self.others = model.n_envs - own
-            self._session.record.note(
-                "split", f"each rank steps its share of the {model.n_envs} environments"
-            )
-            return
-        if model.n_steps < sooner.factor:
-            sooner.refuse(
-                f"a rollout of {model.n_steps} steps", "Use more steps or environments, or fewer ranks"
-            )
-        self._axis = Axis(model.n_steps, work.share(model.n_steps))
-        why = "the environments are too few" if model.n_envs < sooner.factor else "a wrapper is unknown"
-        text = f"each rank takes its share of a rollout's {model.n_steps} steps, since {why}"
-        self._session.record.note("split", text)
-        sooner.set(model, "n_steps", self._axis.own)
-        sooner.set(buffer, "buffer_size", self._axis.own)
+    def _divide_envs(self) -> str:
+        model, rows = self._model, self._session.work.part(self._model.n_envs)
+        self._axis, self.others = Axis(), model.n_envs - len(rows)
+        shares.keep(model, rows, self._sooner, self._stack)
+        if isinstance(model, OnPolicyAlgorithm):
+            self._sooner.set(model.rollout_buffer, "n_envs", len(rows))
+        else:
+            self._patches.wrap(type(model.replay_buffer), "add", self.packing.add)
+        return f"each rank steps its share of the {model.n_envs} environments"
 
-    def _keep_rows(self, parts: list[Any], rows: slice) -> None:
-        """The other environments stand still until `learn` returns."""
-        places = [(self._model, name) for name in ("_last_obs", "_last_original_obs", "_last_episode_starts")]
-        for part in parts:
-            if "num_envs" in vars(part):
-                self._sooner.set(part, "num_envs", rows.stop - rows.start)
-            places += [
-                (part, name)
-                for name in (*_ROWS[type(part).__name__].split(), "reset_infos", "_seeds", "_options")
-            ]
-        for owner, name in places:
-            if (whole := vars(owner).get(name)) is not None:
-                self._stack.callback(_join, owner, name, whole, rows)
-                setattr(owner, name, _cut(whole, rows))
+    def _divide_rollout(self) -> str:
+        model, sooner, whole = self._model, self._sooner, self._model.n_steps
+        if whole < sooner.factor:
+            sooner.refuse(f"a rollout of {whole} steps", "Use more steps or environments, or fewer ranks")
+        self._axis = Axis(whole, self._session.work.share(whole))
+        sooner.set(model, "n_steps", self._axis.own)
+        sooner.set(model.rollout_buffer, "buffer_size", self._axis.own)
+        return f"each rank takes its share of a rollout's {whole} steps"
 
     def _minibatches(
         self, original: Callable[..., Any], buffer: Any, batch_size: int | None = None
@@ -119,7 +94,7 @@ class Division:
                 else batch
             )
 
-    def _divide_steps(self, total: int) -> None:
+    def _divide_steps(self, total: int) -> str:
         """A rank steps all of the script's environments, for its share of the steps between updates."""
         model, sooner = self._model, self._sooner
         self._every, unit = model.train_freq
@@ -129,9 +104,8 @@ class Division:
             self._limit = self._trained_at + math.ceil((total - self._trained_at) / stride) * stride
             sooner.set(model, "train_freq", TrainFreq(cycle // sooner.factor, unit))
             text = f"each rank takes {cycle // sooner.factor} of every {cycle} steps, and their updates follow together"
-        self._session.record.note("split", text)
         self._patches.wrap(type(model), "_on_step", self._on_step)
-        pacing.scale_buffer(sooner, model)
+        return text
 
     def _on_step(self, original: Callable[..., None], model: Any) -> None:
         for _ in range(self._times if model is self._model else 1):
@@ -153,6 +127,8 @@ class Division:
     def _updates(self, own: int) -> int:
         """Those that one process has made in the steps since the last call."""
         model = self._model
+        if self.others:
+            return own if model.gradient_steps >= 0 else model.train_freq.frequency * model.n_envs
         if model.train_freq.unit.value != "step":
             return own * self._sooner.factor
         stride = self._every * model.n_envs
@@ -160,36 +136,6 @@ class Division:
         start = model.num_timesteps - 1 - (model.num_timesteps - 1 - self._trained_at) % cycle
         due = sum(at > model.learning_starts for at in range(start + stride, model.num_timesteps + 1, stride))
         return due * (model.gradient_steps if model.gradient_steps >= 0 else stride)
-
-
-def _parts(envs: Any) -> Iterator[Any]:
-    yield envs
-    own = vars(envs)
-    helpers = own.get("sub_stacked_observations", {}).values()
-    for inner in (own.get("venv"), own.get("stacked_obs"), *helpers):
-        if hasattr(inner, "observation_space"):
-            yield from _parts(inner)
-
-
-def _is_known(part: Any) -> bool:
-    return type(part).__name__ in _ROWS and type(part).__module__.startswith("stable_baselines3.")
-
-
-def _cut(value: Any, rows: slice) -> Any:
-    if isinstance(value, dict):
-        return type(value)((key, _cut(item, rows)) for key, item in value.items())
-    return value[rows].copy() if isinstance(value, np.ndarray) else value[rows]
-
-
-def _join(owner: Any, name: str, whole: Any, rows: slice) -> None:
-    def joined(whole: Any, own: Any) -> Any:
-        if isinstance(whole, dict):
-            return type(whole)((key, joined(item, own[key])) for key, item in whole.items())
-        if isinstance(whole, np.ndarray):
-            return np.concatenate([whole[: rows.start], own, whole[rows.stop :]]) if len(whole) else own
-        return type(whole)([*whole[: rows.start], *own, *whole[rows.stop :]])
-
-    setattr(owner, name, joined(whole, getattr(owner, name)))
 
 
 def _is_float(value: Any) -> bool:

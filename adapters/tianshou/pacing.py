@@ -53,8 +53,21 @@ def retune(sooner: Sooner, trainer: Any, updating: Callable[[], bool]) -> Counte
     return int
 
 
-def divide(sooner: Sooner, trainer: Any) -> Counter:
-    """For `batch="split"`. A rank steps all of the script's environments, for its share of each collection."""
+def divide_envs(sooner: Sooner, trainer: Any) -> range:
+    """For `batch="split"`. Returns this rank's environments, each of which takes as many steps as in one process."""
+    params, session = trainer.params, Session.current()
+    rows = session.work.part(envs := params.training_collector.env_num)
+    if steps := params.collection_step_num_env_steps:
+        own = {"collection_step_num_env_steps": math.ceil(steps / envs) * len(rows)}
+    else:
+        own = {"collection_step_num_episodes": session.work.share(params.collection_step_num_episodes)}
+    sooner.set(trainer, "params", dataclasses.replace(params, **own))
+    session.record.note("split", f"each rank steps its share of the {envs} environments")
+    return rows
+
+
+def divide_steps(sooner: Sooner, trainer: Any, why: str) -> Counter:
+    """Likewise, where a rank steps all of the script's environments, for its share of each collection."""
     params, session, epoch = trainer.params, Session.current(), 0
     envs, is_on_policy = params.training_collector.env_num, isinstance(trainer, OnPolicyTrainer)
     name = (
@@ -70,7 +83,7 @@ def divide(sooner: Sooner, trainer: Any) -> Counter:
         )
     cycle = turns if is_on_policy else math.lcm(turns, sooner.factor)
     own: dict[str, Any] = {name: session.work.share(cycle) * unit}
-    session.record.note("split", f"each rank collects its share of {name}={cycle * unit}")
+    session.record.note("split", f"each rank collects its share of {name}={cycle * unit}, since {why}")
     if not is_on_policy:
         _scale_buffer(sooner, params.training_collector)
     if not is_on_policy and params.collection_step_num_env_steps:

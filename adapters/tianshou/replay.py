@@ -1,7 +1,9 @@
 """Replay buffers: in checkpoints, on another number of ranks, and in the library's own files."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from tianshou.data.batch import create_value
 
 import hvdrl
 from hvdrl.adapter import Patches, Pickled, Replay, Session, Share
+
+_in_use: dict[Any, int] = {}
 
 
 def install(patches: Patches) -> None:
@@ -20,7 +24,7 @@ def install(patches: Patches) -> None:
 
 
 class Transitions(Pickled, Replay):
-    """A buffer has a part for each environment, and each is dealt out by itself."""
+    """A buffer has a part for each environment. Dealing fills them evenly, with unbroken runs of steps."""
 
     def __init__(self, buffer: Any) -> None:
         Pickled.__init__(self, lambda: vars(buffer), self._put_back, ("tianshou.data",))
@@ -37,29 +41,35 @@ class Transitions(Pickled, Replay):
         if not (filled := [state["_meta"] for state in states if len(state["_meta"].get_keys())]):
             return 0
         buffer.set_batch(create_value(filled[0][0], buffer.maxsize, stack=True))
-        dropped = 0
-        for number, (offset, part) in enumerate(_parts(vars(buffer))):
-            rows = [
-                share.of(_by_age(*_parts(state)[number])) for share, state in zip(shares, states, strict=True)
-            ]
-            tagged = [np.stack([np.full(len(own), source), own], 1) for source, own in enumerate(rows)]
-            end = offset
-            for kept in self.newest(tagged, part["maxsize"]):
-                buffer._meta[end : end + len(kept)] = states[kept[0, 0]]["_meta"][kept[:, 1]]
-                end += len(kept)
-                buffer.truncated[end - 1] |= not buffer.done[end - 1]
-                buffer.done[end - 1] = True
-            size, last = end - offset, max(end - 1, offset)
-            part.update(
-                _size=size, _insertion_idx=size % part["maxsize"], last_index=np.array([last - offset])
-            )
-            part["_ep_start_idx"] = part["_insertion_idx"]
-            if hasattr(buffer, "buffers"):
-                buffer._lengths[number], buffer.last_index[number] = size, last
-            if hasattr(buffer, "init_weight") and size:
-                buffer.init_weight(np.arange(offset, end))
-            dropped += sum(map(len, rows)) - size
-        return dropped
+        if hasattr(buffer, "init_weight"):
+            buffer.weight[np.arange(buffer.maxsize)] = 0.0
+        runs = [
+            np.stack([np.full(len(rows), source), rows], 1)
+            for held in zip(*map(_parts, states), strict=True)
+            for source, (share, part) in enumerate(zip(shares, held, strict=True))
+            for rows in [share.of(_by_age(*part))]
+        ]
+        parts = _parts(vars(buffer))[: _in_use.get(buffer)]
+        kept = self.newest(runs, len(parts) * min(part["maxsize"] for _, part in parts))
+        for number, own in enumerate(_evenly(kept, len(parts))):
+            self._fill(number, [states[run[0, 0]]["_meta"][run[:, 1]] for run in own])
+        return sum(map(len, runs)) - sum(map(len, kept))
+
+    def _fill(self, number: int, runs: list[Batch]) -> None:
+        buffer, (offset, part) = self.owner, _parts(vars(self.owner))[number]
+        end = offset
+        for run in runs:
+            buffer._meta[end : end + len(run.done)] = run
+            end += len(run.done)
+            buffer.truncated[end - 1] |= not buffer.done[end - 1]
+            buffer.done[end - 1] = True
+        size, last = end - offset, max(end - 1, offset)
+        part.update(_size=size, _insertion_idx=size % part["maxsize"], last_index=np.array([last - offset]))
+        part["_ep_start_idx"] = part["_insertion_idx"]
+        if hasattr(buffer, "buffers"):
+            buffer._lengths[number], buffer.last_index[number] = size, last
+        if hasattr(buffer, "init_weight") and size:
+            buffer.init_weight(np.arange(offset, end))
 
     def cut(self) -> None:
         buffer = self.owner
@@ -68,6 +78,29 @@ class Transitions(Pickled, Replay):
             buffer.done[last] = buffer.truncated[last] = True
         for _, part in _parts(vars(buffer)):
             part.update(_ep_return=0.0, _ep_len=0, _ep_start_idx=part["_insertion_idx"])
+
+
+@contextmanager
+def only_parts(buffer: Any, count: int) -> Iterator[None]:
+    """Inside, only its first parts get new steps. What the others hold moves there, or it would never be replaced."""
+    _in_use[buffer] = count
+    try:
+        if any(map(len, buffer.buffers[count:])):
+            held = vars(buffer) | {"buffers": list(map(copy.copy, buffer.buffers))}
+            Transitions(buffer).deal([Share({"state": held})])
+        yield
+    finally:
+        del _in_use[buffer]
+
+
+def _evenly(runs: list[np.ndarray], count: int) -> Iterator[list[np.ndarray]]:
+    starts = np.cumsum([0, *map(len, runs)])
+    for first, last in pairwise(np.arange(count + 1) * starts[-1] // count):
+        cut = (
+            run[max(first - start, 0) : max(last - start, 0)]
+            for run, start in zip(runs, starts, strict=False)
+        )
+        yield list(filter(len, cut))
 
 
 def _parts(state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
@@ -109,8 +142,8 @@ def _save(original: Callable[..., None], buffer: Any, /, *args: Any, **kwargs: A
         return original(buffer, *args, **kwargs)
 
     def write() -> None:
-        parts = list(zip(*map(_parts, ranks), strict=True))
-        rows = max(max(own[0][1]["maxsize"], sum(part["_size"] for _, part in own)) for own in parts)
+        held = [part for state in ranks for _, part in _parts(state)]
+        rows = max(held[0]["maxsize"], -(-sum(part["_size"] for part in held) // len(_parts(ranks[0]))))
         whole = Transitions(_with_room(buffer, rows))
         whole.deal([Share({"state": state}) for state in ranks])
         original(whole.owner, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,8 @@ from tianshou.data import BaseCollector, Batch, SequenceSummaryStats
 from tianshou.trainer import OfflineTrainer, OnlineTrainer, OnPolicyTrainer, Trainer
 
 import hvdrl
-from hvdrl.adapter import Patches, Session, user_frames
-from hvdrl.adapters.tianshou import pacing, resuming
+from hvdrl.adapter import Patches, Session, Sooner, user_frames
+from hvdrl.adapters.tianshou import pacing, replay, resuming, shares
 from hvdrl.adapters.tianshou.data import own_episodes
 
 _EPSILON = 1e-8  # Of the advantages' deviation, in the library.
@@ -27,7 +28,9 @@ class Trainers:
 
     def __init__(self, patches: Patches) -> None:
         self._updating: Any = None
+        self._collecting: Any = None
         self._counters: weakref.WeakKeyDictionary[Any, pacing.Counter] = weakref.WeakKeyDictionary()
+        self._rows: dict[Any, range] = {}  # Of the environments, for each trainer that divides them.
         self._normalises = False
         patches.wrap(Algorithm, "_update", self._update)
         patches.wrap(Trainer, "reset", _start)
@@ -38,7 +41,7 @@ class Trainers:
         patches.wrap(OfflineTrainer, "__init__", _shard)
         patches.wrap(Batch, "split", self._split)
         if hvdrl.size() > 1:
-            patches.wrap(BaseCollector, "collect", self._warm_up)
+            patches.wrap(BaseCollector, "collect", self._share_out)
             patches.wrap(MARLDispatcher, "dispatch_update_with_batch", _update_common_agents)
 
     def _run(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,12 +51,13 @@ class Trainers:
             session.work.sooner(
                 isinstance(trainer, OnPolicyTrainer), isinstance(trainer, OnlineTrainer)
             ) as sooner,
+            ExitStack() as stack,
         ):
             _describe(trainer)
             if sooner.retunes:
                 self._counters[trainer] = pacing.retune(sooner, trainer, lambda: self._updating is not None)
             elif sooner.factor > 1:
-                self._counters[trainer] = pacing.divide(sooner, trainer)
+                self._counters[trainer] = self._divide(sooner, trainer, stack)
             try:
                 with resuming.resumable(trainer):
                     result = original(trainer, *args, **kwargs)
@@ -62,6 +66,16 @@ class Trainers:
             session.model.check()
         session.record.log_file("model.pt", partial(_save, trainer.algorithm))
         return result
+
+    def _divide(self, sooner: Sooner, trainer: Any, stack: ExitStack) -> pacing.Counter:
+        collector, episodes = trainer.params.training_collector, trainer.params.collection_step_num_episodes
+        why = "the episodes are too few" if 0 < (episodes or 0) < sooner.factor else ""
+        if why := why or shares.why_whole(collector, sooner.factor):
+            return pacing.divide_steps(sooner, trainer, why)
+        rows = self._rows[trainer] = pacing.divide_envs(sooner, trainer)
+        stack.callback(self._rows.pop, trainer)
+        stack.enter_context(replay.only_parts(collector.buffer, len(rows)))
+        return int
 
     def _update(
         self,
@@ -123,7 +137,11 @@ class Trainers:
             yield part
 
     def _collect(self, original: Callable[..., Any], trainer: Any) -> Any:
-        session, stats = Session.current(), original(trainer)
+        session, self._collecting = Session.current(), trainer
+        try:
+            stats = original(trainer)
+        finally:
+            self._collecting = None
         session.record.count_env_steps(stats.n_collected_steps)
         for episode_return, length in zip(stats.returns, stats.lens, strict=True):
             session.record.count_episode(np.mean(episode_return), length)
@@ -132,8 +150,12 @@ class Trainers:
             session.model.pool()
         return stats
 
-    def _warm_up(self, original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _share_out(self, original: Callable[..., Any], collector: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The steps before a trainer runs are shared out too: the library's own, and random ones under a split."""
+        if self._collecting in self._rows and collector is self._collecting.params.training_collector:
+            return shares.collect(
+                collector, self._rows[self._collecting], partial(original, collector, *args, **kwargs)
+            )
         session = Session.current()
         is_librarys = str(next(user_frames()).f_globals.get("__name__")).startswith("tianshou.highlevel")
         is_shared = is_librarys or (session.work.splits and kwargs.get("random"))
@@ -145,8 +167,7 @@ class Trainers:
 
 def _with_samples(update: Callable[..., Any], normalises: bool, batch: Any) -> Any:
     work = Session.current().work
-    with work.updating(joins=normalises):
-        return update(work.samples(batch))
+    return work.joined(update, work.samples(batch)) if normalises else update(work.samples(batch))
 
 
 def _averaged(stats: Any) -> Any:

@@ -33,7 +33,7 @@ def install_ppo(patches: Patches, module: ModuleType) -> None:
 
 def install_td3_bc(patches: Patches, module: ModuleType) -> None:
     """Its actor's loss is scaled by the whole batch's mean value."""
-    patches.wrap(module.TD3BCLoss, "actor_loss", _joined)
+    patches.wrap(module.TD3BCLoss, "actor_loss", Session.current().work.joined)
 
 
 def build_collector(original: Callable[..., None], collector: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -103,7 +103,7 @@ def _own_rows(sample: Callable[..., Any], storage: Any, size: int) -> tuple[Any,
     )
     whole = len(index[0] if isinstance(index, tuple) else index)
     count = session.work.batch_size(whole)
-    start = min(whole // hvdrl.size() * session.rank + min(session.rank, whole % hvdrl.size()), whole - count)
+    start = min(session.work.part(whole).start, whole - count)
 
     def cut(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -119,10 +119,4 @@ def _standardize(original: Callable[..., Any], x: torch.Tensor, excluded: Any = 
         return original(x, excluded, *a, **k)
     if excluded:
         session.work.whole_batch(0, "a PPO loss", "that has normalize_advantage_exclude_dims")
-    with session.work.updating(joins=True):
-        return (x - x.mean()) / x.std().clamp_min(torch.finfo(x.dtype).resolution)
-
-
-def _joined(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with Session.current().work.updating(joins=True):
-        return original(*args, **kwargs)
+    return session.work.joined(lambda: (x - x.mean()) / x.std().clamp_min(torch.finfo(x.dtype).resolution))

@@ -22,7 +22,6 @@ from hvdrl.base import asked
 from hvdrl.base.fingerprint import fingerprint
 from hvdrl.base.messages import warn
 from hvdrl.comm import world
-from hvdrl.comm.lockstep import digest
 from hvdrl.data import budget, pace, shards
 from hvdrl.data.seeds import Seeds
 from hvdrl.files import scope
@@ -168,6 +167,10 @@ class Work(_Part):
         """This rank's part of a count under `batch="split"`, and else all of it. The parts add up to the count."""
         return self._job.budget.share(count)
 
+    def part(self, count: int) -> range:
+        """Which of so many things, such as environments, that share is."""
+        return self._job.budget.part(count)
+
     def batch_size(self, configured: int) -> int:
         """How many samples this rank takes for a step, where one process would take `configured`.
 
@@ -198,14 +201,19 @@ class Work(_Part):
         """Pass each batch through this before its update, so that `check_conformance` can give it to one process."""
         return samples_hooks[0](batch) if samples_hooks else batch
 
-    def updating(self, joins: bool = False) -> AbstractContextManager[None]:
-        """Around an update that all ranks make. Under `batch="split"`, batch norm then always sees the whole batch.
+    def updating(self) -> AbstractContextManager[None]:
+        """Around an update that all ranks make. Under `batch="split"`, batch norm then always sees the whole batch."""
+        return (
+            self._job.ranks.batches.inside("updating") if self._job.ranks and self.splits else nullcontext()
+        )
 
-        With `joins`, so does each `mean`, `std` and `var` of a whole tensor or of its rows, at a collective each.
+    def joined(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call it. Under `batch="split"`, each `mean`, `std` and `var` of a tensor or its rows is the whole batch's.
+
+        Each of those is a collective. This method can be given to `Patches.wrap`.
         """
-        if not (self._job.ranks and self.splits):
-            return nullcontext()
-        return self._job.ranks.batches.inside("joins" if joins else "updating")
+        with self._job.ranks.batches.inside("joins") if self._job.ranks and self.splits else nullcontext():
+            return function(*args, **kwargs)
 
     def normalised(self, x: Tensor, eps: float) -> Tensor:
         """A collective. `x` less the whole batch's mean, over its deviation. A batch of one stays as it is."""
@@ -356,9 +364,7 @@ class Disk(_Part):
         """Whether all ranks have come here with the same data. A rank may call it alone."""
         if not (self._job.world and self._job.state.distributed):
             return False
-        group = self._job.world.lockstep
-        rows = group.offer("compare what was loaded", (1, 0, digest(str(fingerprint(data)))))
-        return len(rows) == group.size and len(set(map(tuple, rows))) == 1
+        return self._job.world.lockstep.all_offer("compare what was loaded", str(fingerprint(data)))
 
     def gather_for_saving(self, own: Callable[[], T]) -> list[T] | None:
         """For a library's own save of what each rank holds a part of. It is None unless all ranks make that save.
@@ -369,10 +375,7 @@ class Disk(_Part):
         if not (connection and self._job.state.distributed):
             return None
         group = connection.lockstep
-        if (
-            len(rows := group.offer(what, (0, 0, digest(what)))) < group.size
-            or len(set(map(tuple, rows))) > 1
-        ):
+        if not group.all_offer(what):
             warn(
                 "Only this rank has saved its buffer, so the file lacks the others'. Have all ranks make that call."
             )

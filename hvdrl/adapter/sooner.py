@@ -58,6 +58,10 @@ class Sooner:
         """By how much the learning rates are higher than configured, once they have risen."""
         return self._rates.factor if self._rates else 1.0
 
+    def used(self, batch_size: int) -> dict[str, float]:
+        """What a training with this configured batch really used, for the settings that the library saves."""
+        return {"ranks": self.factor, "batch_size": self.factor * batch_size, "rate_factor": self.rate_factor}
+
     def refuse(self, what: str, fix: str) -> None:
         """Raise for something that cannot be scaled, unless nothing is being scaled."""
         if self.factor > 1:

@@ -2,7 +2,7 @@
 
 import torch
 
-from hvdrl.data import budget
+from hvdrl.data import dealing
 from hvdrl.host.placement import placement
 from hvdrl.job import open_jobs
 from hvdrl.options import Options
@@ -18,7 +18,7 @@ def share(count: int) -> int:
         )
     if job:
         return job.budget.share(int(count))
-    return budget.share(int(count), placement().rank, placement().size) if splits else int(count)
+    return len(dealing.span(int(count), placement().rank, placement().size)) if splits else int(count)
 
 
 def batch_mean(x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:

@@ -187,6 +187,11 @@ class Lockstep(Group):
         active = [row for row in rows if row[ASK] != Ask.FINISHED and not _is_patient(row)]
         return [row[NOTES:] for row in active] if all(row[ASK] == Ask.OFFER for row in active) else []
 
+    def all_offer(self, what: str, detail: str = "") -> bool:
+        """Whether every rank has come to this offer, with the same `detail`."""
+        rows = self.offer(what, (0, digest(detail), digest(what)))
+        return len(rows) == self.size and len(set(map(tuple, rows))) == 1
+
     def prepare_capture(self) -> None:
         """NCCL connects at its first sum, which may deadlock inside a capture.
 

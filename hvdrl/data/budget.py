@@ -7,12 +7,8 @@ import numpy as np
 from hvdrl.base.frames import call_site
 from hvdrl.base.state import JobState
 from hvdrl.comm.group import Group
+from hvdrl.data import dealing
 from hvdrl.errors import UnsupportedError
-
-
-def share(count: int, place: int, ranks: int) -> int:
-    """The ranks' shares add up to the count, and the first are the larger."""
-    return (count + ranks - 1 - place) // ranks
 
 
 def minibatches(held: Sequence[int], sizes: Sequence[int]) -> np.ndarray:
@@ -45,12 +41,15 @@ class Budget:
     def splits(self) -> bool:
         return self._state.options.splits and self._state.distributed
 
-    def share(self, count: int) -> int:
-        """This rank's part of any number that one process would have whole."""
+    def part(self, count: int) -> range:
+        """This rank's, of so many things that one process would have all of."""
         if not self.splits:
-            return count
+            return range(count)
         self._honour()
-        return share(count, self._group.rank, self._state.size)
+        return dealing.span(count, self._group.rank, self._state.size)
+
+    def share(self, count: int) -> int:
+        return len(self.part(count))
 
     def batch(self, configured: int, now: bool = True) -> int:
         """How many samples this rank takes for a step, where one process would take `configured`.

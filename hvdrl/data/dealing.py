@@ -11,10 +11,16 @@ def rotated(batches: list[Any], place: int, ranks: int) -> list[Any]:
     return batches[start:] + batches[:start]
 
 
+def span(count: int, place: int, parts: int) -> range:
+    """The places of one part of so many things. The parts differ by one at most, and the first are the larger."""
+    each, more = divmod(count, parts)
+    return range(place * each + min(place, more), (place + 1) * each + min(place + 1, more))
+
+
 def part(rows: list[Any], place: int, parts: int) -> list[Any]:
     """An unbroken one. Where the rows are too few, a part repeats one, since every rank has to step."""
-    start = place * len(rows) // parts
-    return rows[start : max(start + 1, (place + 1) * len(rows) // parts)]
+    own = span(len(rows), place, parts)
+    return rows[own.start : own.stop] or rows[-1:]
 
 
 def shares(order: list[Any], size: int, drop_last: bool, place: int, ranks: int) -> list[list[Any]]:

@@ -113,7 +113,7 @@ class Loaders:
         log.debug("loader: the pass at %s is in the order of one process", call_site())
         known.short, remaining = False, iter(sampler)
         for batch in remaining:
-            known.parts.append((0, 0))
+            known.parts += [(0, 0)] * self._state.options.splits
             yield batch
             if self._state.steps > steps and self._is_eligible(loader):
                 if self._is_shared(loader, at_a_pass=True):
@@ -145,9 +145,7 @@ class Loaders:
         options, place, ranks = self._state.options, self._group.position, len(self._group.active)
         if options.splits and known.purpose != "evaluation" and all(type(batch) is list for batch in batches):
             self._budget.batch(max(map(len, batches), default=0), now=False)
-            known.parts += [
-                ((place + 1) * len(b) // ranks - place * len(b) // ranks, len(b)) for b in batches
-            ]
+            known.parts += [(len(dealing.span(len(batch), place, ranks)), len(batch)) for batch in batches]
             return [dealing.part(batch, place, ranks) for batch in batches]
         known.short = bool(known.purpose or options.sooner)
         own = dealing.rotated(batches, place, ranks)

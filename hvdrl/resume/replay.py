@@ -1,8 +1,9 @@
 """Replay buffers, which a job deals out again when it resumes on another number of ranks."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +55,14 @@ class Replay:
             found += [part[len(part) - own :]] * (own > 0)
             kept += own
         return found
+
+    @staticmethod
+    def newest_episodes(parts: Sequence[Sequence[Any]], room: int, length: Callable[[Any], int]) -> list[Any]:
+        """The parts' episodes in one row, with the oldest first, and without those that exceed that many steps."""
+        aged = [((place + 1) / len(part), own) for part in parts for place, own in enumerate(part)]
+        episodes = [own for _, own in sorted(aged, key=lambda pair: pair[0])]
+        fit = sum(total <= room for total in accumulate(map(length, reversed(episodes))))
+        return episodes[len(episodes) - fit :]
 
 
 def sources(rank: int, size: int, before: int) -> list[tuple[int, Fraction, Fraction]]:

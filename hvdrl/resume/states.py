@@ -1,6 +1,5 @@
 """The things that a loop names, and those among them that say for themselves what their state is."""
 
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,10 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from hvdrl.resume import kinds
 from hvdrl.sync import normalisers
 from hvdrl.sync.copies import parameters
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Attributes:
@@ -119,7 +117,7 @@ def _is_live(thing: Any) -> bool:
     """Whether other objects refer to it, so that it cannot be replaced by a copy."""
     return (
         _has_state_dict(thing)
-        or isinstance(thing, _GENERATORS)
+        or isinstance(thing, kinds.STREAMS)
         or normalisers.has_usual_names(thing)
         or (isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf)
     )

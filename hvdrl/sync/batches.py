@@ -105,7 +105,7 @@ class Batches:
         state, sizes = self._state, getattr(total.grad_fn, "_saved_self_sym_sizes", ())
         if type(total.grad_fn).__name__ != "SumBackward0" or tuple(sizes[:1]) != (state.rows,):
             return count
-        if not state.distributed or len(self._lockstep.offer(_WHAT, (2, 0, 0))) < state.size:
+        if not state.distributed or not self._lockstep.all_offer(_WHAT):
             return count
         own = count.detach().double().reshape(1) * (state.weight != 0)
         ranks = self._lockstep.gather(_WHAT, own.item()).values()

@@ -11,7 +11,9 @@ import pytest
 import torch
 from stable_baselines3.common import callbacks, logger
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
     SubprocVecEnv,
     VecCheckNan,
     VecEnvWrapper,
@@ -19,6 +21,7 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 from tianshou.algorithm.algorithm_base import OfflineAlgorithm
+from tianshou.data import Collector, PrioritizedVectorReplayBuffer
 from tianshou.env import DummyVectorEnv
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -26,7 +29,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hvdrl
 from hvdrl.adapter import Session
 from hvdrl.adapter.conformance import steps
-from hvdrl.data import budget
+from hvdrl.data import budget, dealing
 from tests.adapters import test_sb3
 from tests.adapters.d3rlpy import support as d3
 from tests.adapters.d3rlpy import test_algorithms as test_d3rlpy
@@ -210,6 +213,7 @@ def stacked(envs):
         ("PPO", 1, None, {"n_steps": 25, "n_epochs": 2}),
         pytest.param("A2C", 4, Unknown, {"n_steps": 5}, marks=thorough),
         pytest.param("A2C", 4, SubprocVecEnv, {"n_steps": 5}, marks=thorough),
+        ("DQN", 5, stacked, {"train_freq": 2, "learning_starts": 10, "target_update_interval": 20}),
         ("DQN", 1, None, {"train_freq": 3, "learning_starts": 10, "target_update_interval": 7}),
         pytest.param(
             "SAC", 2, None, {"train_freq": 5, "gradient_steps": -1, "learning_starts": 70}, marks=thorough
@@ -256,6 +260,61 @@ def test_stable_baselines3_keeps_every_count(name, count, wrap, settings):
     assert room is None or own_room == -(-room // hvdrl.size())
 
 
+class Numbered(gym.Env):
+    """Its observation is its number, and how many steps it has taken."""
+
+    observation_space, action_space = gym.spaces.Box(0, 999, (3,)), gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, number):
+        self.number, self.steps = number, 0
+
+    def reset(self, seed=None, options=None):
+        return np.float32([self.number, self.steps, 0]), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.reset()[0], 0.0, False, self.steps % 4 == 0, {}
+
+
+@on_ranks
+def test_an_off_policy_rank_steps_and_keeps_only_its_environments():
+    def train():
+        envs = DummyVecEnv([partial(Numbered, number) for number in range(5)])
+        given = {"action_noise": NormalActionNoise(np.zeros(1), np.ones(1)), "gradient_steps": -1}
+        model = test_sb3.create("TD3", envs, learning_starts=0, train_freq=1, **given).learn(35)
+        return model, envs.get_attr("steps")
+
+    model, steps = divided(train)
+    own, replay = dealing.span(5, hvdrl.rank(), hvdrl.size()), model.replay_buffer
+    assert (steps, model._n_updates) == ([7 * (number in own) for number in range(5)], 35)
+    before, after = (rows[: replay.size()] for rows in (replay.observations, replay.next_observations))
+    assert np.unique(before.reshape(-1, 3), axis=0).tolist() == [
+        [n, step, 0] for n in own for step in range(7)
+    ]
+    assert (replay.size(), (after - before == [0, 1, 0]).all()) == (-(-7 * len(own) // 5), True)
+    assert (replay.timeouts[: replay.size()] == (after[..., 1] == 4)).all()
+
+
+@on_ranks
+def test_a_tianshou_rank_steps_and_keeps_only_its_environments():
+    def train():
+        algorithm, envs = RECIPES["SAC"][1](), DummyVectorEnv([partial(Numbered, n) for n in range(5)])
+        source = Collector(algorithm, envs, replay := PrioritizedVectorReplayBuffer(200, 5, alpha=1, beta=1))
+        source.collect(n_step=5, reset_before_collect=True)
+        test_tianshou.run(
+            algorithm, source, collection_step_num_env_steps=10, epoch_num_steps=30, max_epochs=1
+        )
+        held = replay.obs[replay.sample_indices(0), :2]
+        assert set(replay.sample_indices(500)) <= set(replay.sample_indices(0))
+        source.collect(n_step=5)
+        return held.tolist(), replay.obs[replay.last_index, :2].tolist()
+
+    held, last = divided(train)
+    own = dealing.span(5, hvdrl.rank(), hvdrl.size())
+    assert sorted(held) == [[n, step] for n in range(5) for step in range(7 if n in own else 1)]
+    assert last == [[n, 7 if n in own else 1] for n in range(5)]
+
+
 @on_ranks
 @pytest.mark.parametrize("interval", [1, 4])
 def test_d3rlpy_keeps_every_count(interval):
@@ -275,11 +334,13 @@ def test_d3rlpy_keeps_every_count(interval):
 
 @thorough
 @on_two
-@pytest.mark.parametrize(("name", "collected"), [("PPO", 14), ("DQN", 10), ("SAC", 16)])
-def test_tianshou_keeps_every_count(name, collected):
+@pytest.mark.parametrize(
+    ("name", "count", "collected"), [("PPO", 3, 15), ("PPO", 1, 15), ("DQN", 1, 5), ("SAC", 2, 16)]
+)
+def test_tianshou_keeps_every_count(name, count, collected):
     def train():
         task, make = RECIPES[name]
-        algorithm, envs, seen = make(), DummyVectorEnv([TASKS[task]] * 2), []
+        algorithm, envs, seen = make(), DummyVectorEnv([TASKS[task]] * count), []
         tested = test_tianshou.collector(algorithm, DummyVectorEnv([TASKS[task]]))
         given = {
             "test_collector": tested,
@@ -291,7 +352,8 @@ def test_tianshou_keeps_every_count(name, collected):
         return (seen, len(batches)), source.collect_step, batches[0].tolist()
 
     (expected, whole, _), (found, own, batch) = alone(train), divided(train)
-    assert (found, hvdrl.sum(own)) == (expected, whole)
+    assert found == expected
+    assert whole <= hvdrl.sum(own) <= whole + 2 * collected * (count == 1)
     assert_distinct(batch)
 
 
@@ -333,4 +395,5 @@ def test_minibatches_use_each_ranks_samples_once_and_evenly(seed):
     found = budget.minibatches(held, sizes)
     assert (found.sum(0).tolist(), found.sum(1).tolist()) == (held, sizes.tolist())
     assert np.abs(found - np.outer(sizes, held) / sum(held)).max() < len(held)
-    assert sum(budget.share(sum(held), place, len(held)) for place in range(len(held))) == sum(held)
+    spans = [dealing.span(sum(held), place, len(held)) for place in range(len(held))]
+    assert [row for span in spans for row in span] == list(range(sum(held)))

@@ -221,4 +221,10 @@ def test_dealing_gives_each_transition_to_one_rank_and_drops_only_the_oldest(see
     assert [row for parts in dealt for part in parts for row in part] == [row for own in held for row in own]
     kept = replay.Replay.newest(dealt[0], room := draw.randrange(1, 40))
     assert sum(map(len, kept)) == min(room, sum(map(len, dealt[0])))
+    episodes = replay.Replay.newest_episodes(held, room, lambda row: 2)
+    assert len(episodes) == min(room // 2, sum(map(len, held)))
+    assert all(
+        [row for row in episodes if row in own] == own[sum(row not in episodes for row in own) :]
+        for own in held
+    )
     assert all(any(part[-len(own) :] == own for part in dealt[0]) for own in kept)

@@ -161,7 +161,7 @@ def test_stable_baselines3(name, task, wrap):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("name", "wrap"), [("PPO", ""), ("DQN", "")])
+@pytest.mark.parametrize(("name", "wrap"), [("PPO", "normalised"), ("DQN", "")])
 def test_a_divided_training(name, wrap):
     whole, resumed = interrupted(stable_baselines3, 20, name, "CartPole-v1", wrap, batch="split")
     assert resumed == whole
