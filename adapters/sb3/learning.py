@@ -135,8 +135,6 @@ class Learning:
                 session.work.whole_batch(0, name, "which has a learn() of its own")
         with call.sooner.undone() if call.sooner else nullcontext():
             session.record.log_params({"sb3": settings.describe(model, total_timesteps)})
-        if model.logger.dir and model.tensorboard_log:
-            session.record.note("logs", model.logger.dir)
         if call.division:
             call.division.begin(total)
             call.loop.extras["packing"] = Attributes(call.division.packing, {"open": "open"})
@@ -154,6 +152,8 @@ class Learning:
             has_replay = resuming.restore(loop, model, callbacks)
             if call.division and (loop.resized or not has_replay):
                 call.division.packing.open = None
+        if model.logger.dir and model.tensorboard_log:
+            Session.current().record.note("logs", model.logger.dir)
         if loop.step and isinstance(model, OffPolicyAlgorithm):
             warm = loop.refilled_at(model.num_timesteps, max(model.learning_starts, model.batch_size))
             refilling = range(model.num_timesteps, min(total, warm))

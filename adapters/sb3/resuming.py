@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import CSVOutputFormat, TensorBoardOutputFormat
 
-from hvdrl.adapter import Attributes, Loop, Variables, user_frames
+from hvdrl.adapter import Attributes, Loop, Session, Variables, user_frames
 from hvdrl.adapters.sb3 import settings
 from hvdrl.adapters.sb3.replay import Transitions
 
@@ -54,15 +54,17 @@ def restore(loop: Loop, model: Any, callbacks: list[Any]) -> bool:
     for output in model.logger.output_formats:
         if isinstance(output, CSVOutputFormat):
             _take_up_columns(output)
-        elif isinstance(output, TensorBoardOutputFormat):
-            _follow_writer(model.logger, output.writer.log_dir)
+    _follow_writer(model.logger)
     return has_replay
 
 
-def _follow_writer(logger: Any, folder: str) -> None:
-    """It has joined the earlier launch's run, so the folder with the next number is empty."""
-    if logger.dir != folder and not os.listdir(logger.dir):
-        os.rmdir(logger.dir)
+def _follow_writer(logger: Any) -> None:
+    """A collective. TensorBoard's has joined the earlier launch's run, so the folder with the next number is empty."""
+    own = (each.writer.log_dir for each in logger.output_formats if isinstance(each, TensorBoardOutputFormat))
+    folder = Session.current().group.broadcast("find the log's folder", next(own, None))
+    if folder and logger.dir != folder:
+        if os.path.isdir(logger.dir) and not os.listdir(logger.dir):
+            os.rmdir(logger.dir)
         logger.dir = folder
 
 

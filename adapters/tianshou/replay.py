@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ def only_parts(buffer: Any, count: int) -> Iterator[None]:
     _in_use[buffer] = count
     try:
         if any(map(len, buffer.buffers[count:])):
-            held = vars(buffer) | {"buffers": list(map(copy.copy, buffer.buffers))}
+            held = vars(buffer) | {"buffers": [SimpleNamespace(**vars(part)) for part in buffer.buffers]}
             Transitions(buffer).deal([Share({"state": held})])
         yield
     finally:

@@ -308,14 +308,14 @@ def test_an_unedited_script_is_preempted_and_resumes(launch, folder):
     assert (
         "4 per rank, 8 per step (2, accumulated 2 times)" in first.out + first.err
     )  # Its progress bar takes stderr.
-    assert f"checkpoints {folder}/lightning_logs/version_0/checkpoints" in first.out + first.err
+    assert f"models      {folder}/lightning_logs/version_0/checkpoints" in first.out + first.err
     second = launch(*command, tracking=True)
     assert (second.code, "at step 4, from" in second.out + second.err) == (0, True), second
     (run,) = tracking.runs(folder)
     assert (run.info.status, run.data.params["lightning.lr"]) == ("FINISHED", "0.1")
     assert [step for step, _ in tracking.curve(folder, run, "loss")] == list(range(12))
     files = [tracking.artifact(run, "model.ckpt"), folder / "saves/loop1-step000000012/lightning.ckpt"]
-    files += folder.glob("lightning_logs/version_1/checkpoints/*.ckpt")
+    files += folder.glob("lightning_logs/version_0/checkpoints/*.ckpt")
     load = "from train import Model; print({Model.load_from_checkpoint(f).net.bias.item() for f in sys.argv[1:]})"
     loaded = launch(sys.executable, "-c", WITHOUT_HVDRL + load, *files)
     assert (loaded.code, len(files), loaded.out.count(",")) == (0, 3, 0), loaded

@@ -335,7 +335,7 @@ def test_d3rlpy_keeps_every_count(interval):
 @thorough
 @on_two
 @pytest.mark.parametrize(
-    ("name", "count", "collected"), [("PPO", 3, 15), ("PPO", 1, 15), ("DQN", 1, 5), ("SAC", 2, 16)]
+    ("name", "count", "collected"), [("PPO", 3, 15), ("PPO", 1, 15), ("DQN", 1, 9), ("SAC", 2, 16)]
 )
 def test_tianshou_keeps_every_count(name, count, collected):
     def train():

@@ -1,6 +1,7 @@
 """A loop with one of everything that a checkpoint holds, and ways to interrupt and launch it again."""
 
 import copy
+import json
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 import hvdrl
 from hvdrl.host.placement import placement
 from tests.support.models import bits
+from tests.support.processes import ROOT, hvdrl_run, write_script
 
 
 def train(steps=12, during=lambda step: None, width=4):
@@ -72,3 +74,16 @@ def interrupted(function, stop_at, *args, every=10**6, batch="per_rank"):
 
 def saved_steps(folder):
     return sorted(int(name.partition("step")[2]) for name in os.listdir(folder) if name.startswith("loop"))
+
+
+def held_after_each_launch(launch, folder, script, counts):
+    """The script is to leave a list of this rank's transitions in `held`. Returns all ranks', for each launch."""
+    path = write_script(folder, f"{script}\nopen('held.json', 'w').write(json.dumps(hvdrl.gather(held)))")
+    found = []
+    for ranks in counts:
+        ended = launch(
+            *hvdrl_run(ranks), "--checkpoint-dir", "saved", path, env={"PYTHONPATH": str(ROOT)}, timeout=300
+        )
+        assert ended.code == 0, ended
+        found.append(sorted(row for own in json.loads((folder / "held.json").read_text()) for row in own))
+    return found

@@ -161,9 +161,11 @@ def test_stable_baselines3(name, task, wrap):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("name", "wrap"), [("PPO", "normalised"), ("DQN", "")])
-def test_a_divided_training(name, wrap):
-    whole, resumed = interrupted(stable_baselines3, 20, name, "CartPole-v1", wrap, batch="split")
+@pytest.mark.parametrize(("name", "task"), [("PPO", "Pendulum-v1"), ("DQN", "CartPole-v1")])
+def test_a_divided_training(name, task):
+    whole, resumed = interrupted(
+        stable_baselines3, 21, name, task, "normalised" * (name == "PPO"), batch="split"
+    )
     assert resumed == whole
 
 

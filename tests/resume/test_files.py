@@ -125,13 +125,15 @@ def test_a_large_log_that_the_script_wipes_comes_back():
     assert Path("large").read_text()[:: 17 << 20] == "001122"
 
 
-def events(folder):
-    """The steps of each TensorBoard run's points, file by file."""
+def events(folder, tag="step"):
+    """The steps of each TensorBoard run's points."""
     runs = {}
     for path in sorted(Path(folder).rglob("*tfevents*")):
         loaded = LegacyEventFileLoader(str(path)).Load()
-        runs.setdefault(path.parent.name, []).extend(event.step for event in loaded if event.summary.value)
-    return runs
+        runs.setdefault(path.parent.name, []).extend(
+            event.step for event in loaded for value in event.summary.value if value.tag == tag
+        )
+    return {name: sorted(steps) for name, steps in runs.items()}
 
 
 def test_a_writer_that_is_named_from_the_clock_goes_on_in_one_run():
@@ -148,7 +150,7 @@ def test_a_writer_that_is_named_from_the_clock_goes_on_in_one_run():
         hvdrl.distribute(loop, checkpoint_dir="first", checkpoint_every=2)("noon", 3)
     hvdrl.distribute(loop, checkpoint_dir=moved())("night")
     hvdrl.barrier()
-    assert {name: sorted(steps) for name, steps in events("runs").items()} == {"noon": list(range(6))}
+    assert events("runs") == {"noon": list(range(6))}
 
 
 def test_a_log_that_is_older_than_the_job_goes_on():
@@ -205,6 +207,60 @@ def test_stable_baselines3_has_every_episode_once(kind):
     assert (len(before), len(after), len(load_results("logs"))) == (7, 10, 20)
     assert (after[:4].equals(before[:4]), after["t"].is_monotonic_increasing) == (True, True)
     assert list(pd.read_csv("logs/progress.csv")["time/total_timesteps"]) == [8, 16, 24, 32, 40]
+
+
+@pytest.mark.thorough
+def test_stable_baselines3_has_one_tensorboard_run():
+    def learn(fail_at=None):
+        small = {"n_steps": 8, "batch_size": 8, "n_epochs": 1, "policy_kwargs": {"net_arch": [8]}}
+        model = sb3.PPO("MlpPolicy", "Pendulum-v1", tensorboard_log="runs", **small)
+        try:
+            model.learn(40, Keeper(fail_at))
+        finally:
+            model.logger.close()
+
+    with pytest.raises((AssertionError, hvdrl.RankFailedError)):
+        hvdrl.distribute(learn, checkpoint_dir="first", checkpoint_every=16)(30)
+    hvdrl.distribute(learn, checkpoint_dir=moved())()
+    hvdrl.barrier()
+    assert (os.listdir("runs"), events("runs", "time/fps")) == (["PPO_1"], {"PPO_1": [8, 16, 24, 32, 40]})
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lightning_logs_each_step_once_in_one_folder():
+    import lightning.pytorch as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self, fail_at):
+            super().__init__()
+            self.net, self.fail_at = torch.nn.Linear(3, 1), fail_at
+
+        def training_step(self, batch):
+            assert self.global_step != self.fail_at
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def fit(fail_at=None):
+        logs = [
+            pl.loggers.CSVLogger("tables", flush_logs_every_n_steps=3),
+            pl.loggers.TensorBoardLogger("runs"),
+        ]
+        trainer = pl.Trainer(max_epochs=3, logger=logs, log_every_n_steps=1, enable_progress_bar=False)
+        trainer.fit(Module(fail_at), torch.utils.data.DataLoader(torch.randn(16, 3), 2))
+
+    with pytest.raises((AssertionError, hvdrl.RankFailedError)):
+        hvdrl.distribute(fit, checkpoint_dir="first", checkpoint_every=4)(7)
+    hvdrl.distribute(fit, checkpoint_dir=moved())()
+    hvdrl.barrier()
+    (table,) = Path("tables").rglob("metrics.csv")
+    assert (list(pd.read_csv(table)["step"]), events("runs", "loss")) == (
+        [*range(12)],
+        {"version_0": [*range(12)]},
+    )
 
 
 def stage(name, stop_at=None):

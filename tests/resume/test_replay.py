@@ -18,10 +18,15 @@ pytestmark = pytest.mark.thorough
 on_ranks = pytest.mark.ranks(2, via=["mpi"])
 
 SCRIPT = """
-import collections, json, d3rlpy, gymnasium as gym, numpy as np, stable_baselines3 as sb3, hvdrl
+import collections, json, d3rlpy, gymnasium as gym, numpy as np, stable_baselines3 as sb3, torch, hvdrl
 from stable_baselines3.common.buffers import ReplayBuffer
 from tianshou.env import DummyVectorEnv
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.objectives import ClipPPOLoss
+from torchrl.trainers import trainers
 from tests.adapters.d3rlpy.support import QUIET, create
+from tests.adapters.torchrl.test_training import actor, pendulum, value
 from tests.adapters.tianshou.recipes import RECIPES, TASKS
 from tests.adapters.tianshou.test_trainers import collector, run
 
@@ -37,6 +42,15 @@ found["d3rlpy"] = [own.observations[index] for own, index in replay.buffer]
 algorithm = RECIPES["DQN"][1]()
 run(algorithm, source := collector(algorithm, DummyVectorEnv([TASKS[RECIPES["DQN"][0]]] * 2)))
 found["tianshou"] = source.buffer.obs[source.buffer.sample_indices(0)]
+
+loss = ClipPPOLoss(policy := actor(), value())
+held = TensorDictReplayBuffer(storage=LazyTensorStorage(200), batch_size=8)
+frames = Collector(pendulum(), policy, frames_per_batch=20, total_frames=40)
+given = {"optimizer": torch.optim.Adam(loss.parameters()), "frame_skip": 1, "optim_steps_per_batch": 1}
+trainer = trainers.Trainer(collector=frames, total_frames=40, loss_module=loss, progress_bar=False, **given)
+trainers.ReplayBufferTrainer(held, flatten_tensordicts=True).register(trainer)
+trainer.train()
+found["torchrl"] = held[:]["observation"].numpy()
 
 queue, small, losses = collections.deque(maxlen=99), ReplayBuffer(15, env.observation_space, env.action_space), []
 for step in hvdrl.resumable(10):
@@ -64,8 +78,8 @@ def test_replay_is_dealt_out_on_another_number_of_ranks(launch, folder, ranks):
         )
 
     (before, _, _), (after, each, said) = held(2), held(ranks)
-    assert list(map(len, before.values())) == [80, 48, 128, 20, 20, 20]
-    for name in ("sb3", "d3rlpy", "tianshou", "queue"):
+    assert list(map(len, before.values())) == [80, 48, 128, 80, 20, 20, 20]
+    for name in ("sb3", "d3rlpy", "tianshou", "torchrl", "queue"):
         assert after[name] == before[name], name
         assert max(len(own[name]) for own in each) <= len(before[name]) / ranks + 4
     assert [own["losses"] for own in each] == [[[step] for step in range(10)]] * ranks
@@ -75,7 +89,44 @@ def test_replay_is_dealt_out_on_another_number_of_ranks(launch, folder, ranks):
             2,
             True,
         )
-        assert len(list(folder.glob("saved/kept-2ranks-loop*/rank1.state"))) == 4
+        assert len(list(folder.glob("saved/kept-2ranks-loop*/rank1.state"))) == 5
+
+
+DIVIDED = """
+import json, os, stable_baselines3 as sb3, hvdrl
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from tianshou.env import DummyVectorEnv
+from tests.adapters.tianshou.recipes import RECIPES, TASKS
+from tests.adapters.tianshou.test_trainers import collector, run
+
+turns, found = int(os.environ["TURNS"]), []
+envs = VecNormalize(VecFrameStack(make_vec_env("CartPole-v1", 3), 2))
+if os.environ["NAME"] == "Tianshou":
+    algorithm = RECIPES["DQN"][1]()
+    source = collector(algorithm, DummyVectorEnv([TASKS["discrete"]] * 3))
+    run(algorithm, source, collection_step_num_env_steps=12, epoch_num_steps=24, max_epochs=turns)
+    found = [algorithm._iter, hvdrl.sum(len(source.buffer))]
+elif os.environ["NAME"] == "PPO":
+    model = sb3.PPO("MlpPolicy", envs, n_steps=8, batch_size=12, n_epochs=1).learn(24 * turns)
+    found = [model._n_updates, model.num_timesteps]
+else:
+    model = sb3.DQN("MlpPolicy", envs, buffer_size=600, learning_starts=0, train_freq=4).learn(36 * turns)
+    found = [model._n_updates, hvdrl.sum(3 * model.replay_buffer.size())]
+open("found.json", "w").write(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "each"), [("PPO", [1, 24]), ("DQN", [3, 36]), ("Tianshou", [2, 24])])
+def test_divided_environments_go_on_on_another_number_of_ranks(launch, folder, name, each):
+    flags = "--split", "--checkpoint-dir", "saved", write_script(folder, DIVIDED)
+    for turns, ranks in enumerate([2, 1, 3], 1):
+        ended = launch(
+            *hvdrl_run(ranks), *flags, env={"PYTHONPATH": str(ROOT), "TURNS": str(turns), "NAME": name}
+        )
+        assert (ended.code, "resumed" in ended.err) == (0, turns > 1), ended
+        assert json.loads((folder / "found.json").read_text()) == [turns * own for own in each]
 
 
 def rows(found):

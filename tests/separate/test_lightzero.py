@@ -11,7 +11,7 @@ import pytest
 import hvdrl
 from hvdrl.adapter import check_conformance
 from tests.adapters.test_conformance import SCRIPTS
-from tests.resume.support import moved, preempted, signal_last_rank
+from tests.resume.support import held_after_each_launch, moved, preempted, signal_last_rank
 from tests.support import tracking
 from tests.support.models import assert_distinct, assert_same_everywhere, bits
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
@@ -133,6 +133,32 @@ def test_lightzero_resumes(buffers, monkeypatch):
     weights = hvdrl.distribute(train, checkpoint_dir=moved())()
     assert (len(seen), seen[0][:2], seen[0][2] > episodes) == (4, (state, count), buffers)
     assert (hvdrl.distribute(train, checkpoint_dir=moved("second", "third"))(), len(seen)) == (weights, 4)
+
+
+FILLING = """
+import json, hvdrl
+from lzero.entry import train_muzero
+from lzero.mcts import MuZeroGameBuffer
+from tests.separate.test_lightzero import configuration
+
+buffers, build = [], MuZeroGameBuffer.__init__
+MuZeroGameBuffer.__init__ = lambda self, cfg: buffers.append(self) or build(self, cfg)
+config, create = configuration("zoo.classic_control.cartpole.config.cartpole_muzero_config")
+create.env_manager.type = "base"
+config.policy.update(collector_env_num=2, evaluator_env_num=1, n_episode=2, num_simulations=2, batch_size=8)
+config.policy.update(update_per_collect=2, use_priority=True)
+train_muzero([config, create], max_train_iter=4)
+(replay,) = buffers
+held = [
+    [*replay.game_segment_buffer[number - replay.base_idx].obs_segment[step].tolist(), priority]
+    for (number, step), priority in zip(replay.game_segment_game_pos_look_up, replay.game_pos_priorities, strict=True)
+]
+"""
+
+
+def test_replay_is_dealt_out_on_another_number_of_ranks(launch, folder):
+    before, after = held_after_each_launch(launch, folder, FILLING, [2, 3])
+    assert (after, len(before) > 60) == (before, True)
 
 
 def test_the_adapter_conforms():

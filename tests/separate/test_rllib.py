@@ -10,7 +10,7 @@ import torch
 import hvdrl
 from hvdrl.adapter import check_conformance
 from tests.adapters.test_conformance import SCRIPTS
-from tests.resume.support import moved, preempted, signal_last_rank
+from tests.resume.support import held_after_each_launch, moved, preempted, signal_last_rank
 from tests.support import tracking
 from tests.support.models import assert_distinct, assert_same_everywhere, bits
 from tests.support.processes import ROOT, WITHOUT_HVDRL, hvdrl_run
@@ -135,6 +135,25 @@ def test_the_scripts_loop_resumes(name, buffers):
     assert (seen[0][:2], seen[1]) == (before[0][:2], (*before[1][:3], before[1][3] * buffers))
     assert (seen[2][1] > seen[1][1], seen[3][2] != seen[1][2]) == (True, True)
     assert len({repr(each) for each in hvdrl.gather(seen[3][2])}) == 1
+
+
+FILLING = """
+import json, hvdrl
+from tests.separate.test_rllib import configuration
+
+algorithm = configuration("DQN").build_algo()
+for _ in range(3):
+    algorithm.train()
+replay = algorithm.local_replay_buffer
+assert len(replay.sample(8)) == 8
+held = [row.tolist() for episode in replay.episodes for row in episode.get_observations()]
+algorithm.stop()
+"""
+
+
+def test_replay_is_dealt_out_on_another_number_of_ranks(launch, folder):
+    before, after = held_after_each_launch(launch, folder, FILLING, [2, 1])
+    assert (after, len(before) > 80) == (before, True)
 
 
 @pytest.mark.ranks(2, via=["mpi"], batch="split")
