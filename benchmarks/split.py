@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 import hvdrl
-from hvdrl.benchmarks import tables
-from hvdrl.benchmarks.launches import commands
+from hvdrl.benchmarks import tables, trace
+from hvdrl.benchmarks.launches import commands, report, result_of
 from hvdrl.benchmarks.rounds import Entry, Stopwatch, alternate, started
 
 _SINGLE = ("all cores", "all cores, with workers")
@@ -120,19 +120,36 @@ def run(ranks: int, rounds: int, plots: Path | None) -> None:
             )
             best = min(best, "one core", key=lambda name: np.median(seconds[name]))
             ratios = (tables.spread(seconds[name] / seconds["split"]) for name in ("one core", best))
-            first = [each[0] for each in found["split"]]
-            shares = np.median([np.divide((own.communicating, own.waiting), own.total) for own in first], 0)
             milliseconds = f"{1000 * np.median(seconds['split']):.1f}"
-            rows.append([task, milliseconds, *ratios, best, *(f"{share:.0%}" for share in shares)])
-    header = ["", "ms", "against one core", "against the best process", "which is", "summing", "waiting"]
+            rows.append([task, milliseconds, *ratios, best])
+    header = ["", "ms", "against one core", "against the best process", "which is"]
     tables.show(f"{ranks} ranks with batch='split', {rounds} rounds", header, rows)
+    shares = result_of(commands("horovodrun", ranks, "split", "profile"))
+    rows = [[task, *(f"{share:.0%}" for share in own)] for task, own in shares.items()]
+    tables.show("Where rank 0's time goes", ["", *trace.PARTS], rows)
 
 
-if __name__ == "__main__":
-    how, stopwatch = sys.argv[1], Stopwatch(settling=0)
+def _profile() -> None:
+    shares = {}
+    for name, (task, steps) in _TASKS.items():
+        hvdrl.distribute(task, batch="split", tracking=False)((own := trace.Trace(steps)).stepped, False)
+        shares[name] = own.shares()
+    if hvdrl.is_main():
+        report(shares)
+
+
+def _time(how: str) -> None:
+    stopwatch = Stopwatch(settling=0)
     if how == "core":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    torch.manual_seed(0)
     for task, _ in _TASKS.values():
         train = hvdrl.distribute(task, batch="split", tracking=False) if how == "split" else task
         train(stopwatch.stepped, how == "workers")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    if sys.argv[1] == "profile":
+        _profile()
+    else:
+        _time(sys.argv[1])

@@ -16,7 +16,7 @@ from hvdrl.benchmarks.launches import commands, report, result_of
 
 SEEDS, BATCH, POINTS = 5, 256, 6
 _SAC, _PPO = "d3rlpy's SAC on Pendulum, offline", "Stable-Baselines3's PPO on CartPole"
-_STRIDES = {_SAC: 100, _PPO: 2048}
+_STRIDES = {_SAC: 100, _PPO: 4096}
 _STUDENT_T = 2.776  # For a 95% interval of the mean of five.
 
 
@@ -86,9 +86,8 @@ def _evaluate(act: Any, task: str) -> float:
 
 
 def _ppo(seed: int) -> list[float]:
-    """With the RL Zoo's settings, at a constant rate."""
-    zoo: Any = {"n_steps": 32, "batch_size": BATCH, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), 1e-3, seed=seed, **zoo)
+    """With the library's defaults, and its rollout of 2,048 steps taken from eight environments."""
+    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), n_steps=256, seed=seed)
     return [
         _evaluate(lambda observations: model.predict(observations)[0], "CartPole-v1")
         for _ in range(POINTS)

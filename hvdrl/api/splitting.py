@@ -17,6 +17,8 @@ def share(count: int) -> int:
             f"share() takes a whole number that gives each rank at least one, and not {count!r}."
         )
     if job:
+        if job.ranks and splits:
+            job.ranks.batches.of_the_script = True
         return job.budget.share(int(count))
     return len(dealing.span(int(count), placement().rank, placement().size)) if splits else int(count)
 

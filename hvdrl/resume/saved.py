@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from hvdrl.errors import CheckpointError
@@ -38,6 +39,7 @@ class Saved:
             if self.format == 1
             else json.loads((self.path / shared).read_text())
         )
+        self._read: dict[int, dict[str, Any]] = {}
         self.own = self.of_rank(rank % self.ranks)
         own_files = {shared, identity.FILE, *(rank_file(each, self.format) for each in range(self.ranks))}
         self.files = {
@@ -49,7 +51,11 @@ class Saved:
 
     @untouched()
     def of_rank(self, rank: int) -> dict[str, Any]:
-        path = self.path / rank_file(rank, self.format)
+        if rank not in self._read:
+            self._read[rank] = self._load(self.path / rank_file(rank, self.format))
+        return self._read[rank]
+
+    def _load(self, path: Path) -> dict[str, Any]:
         if self.format > 1:
             return dict(codes.loads(path.read_bytes()))
         own = format1.read(path)

@@ -38,6 +38,8 @@ class Batches:
         """Whether each mean and deviation over a batch is to be the whole batch's."""
         self.updating = False
         """Whether all ranks are in a library's update, where even a pass without gradients is of the divided batch."""
+        self.of_the_script = False
+        """Whether the script divides its batches itself."""
         self._lockstep, self._state = lockstep, state
 
     @contextmanager
@@ -54,7 +56,8 @@ class Batches:
     def normalises(self) -> bool:
         """Whether a batch norm that runs now has a part of the divided batch."""
         state = self._state
-        return bool(state.rows) and state.distributed and (self.updating or torch.is_grad_enabled())
+        is_divided = bool(state.rows) or self.of_the_script
+        return is_divided and state.distributed and (self.updating or torch.is_grad_enabled())
 
     def moments(self, x: Tensor, dims: Sequence[int], spread: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """The count, the mean and the plain variance along these dimensions, in float64."""

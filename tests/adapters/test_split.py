@@ -386,6 +386,21 @@ def test_a_loop_of_ones_own_takes_its_share():
         hvdrl.distribute(hvdrl.share, batch="split")(1)
 
 
+@on_ranks
+def test_batch_norm_sees_the_whole_batch_of_a_loop_of_ones_own():
+    def train():
+        net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        optimizer, rows = torch.optim.SGD(net.parameters(), 0.1), torch.arange(14.0).reshape(7, 2).sin()
+        own = rows if hvdrl.share(7) == 7 else rows[hvdrl.rank() :: hvdrl.size()]
+        for _ in range(3):
+            optimizer.zero_grad()
+            hvdrl.batch_mean((net(own) - own[:, :1]).square()).backward()
+            optimizer.step()
+        return net.state_dict()
+
+    torch.testing.assert_close(divided(train), alone(train), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_minibatches_use_each_ranks_samples_once_and_evenly(seed):
     draw = random.Random(seed)
