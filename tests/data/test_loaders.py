@@ -56,7 +56,7 @@ def test_split_takes_the_steps_of_one_process():
 @pytest.mark.ranks(job=False)
 def test_split_divides_any_loader_and_raises_without_one():
     own = hvdrl.distribute(numbers, batch="split")(DataLoader(range(10), batch_size=5))
-    assert hvdrl.gather([len(batch) for batch in own]) == [[2, 2], [3, 3]]
+    assert hvdrl.gather([len(batch) for batch in own]) == [[3, 3], [2, 2]]
     with pytest.raises(hvdrl.UnsupportedError, match="needs an adapter or a DataLoader"):
         hvdrl.distribute(numbers, batch="split")([torch.ones(2)])
 

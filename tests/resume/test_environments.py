@@ -260,3 +260,10 @@ def shaped_like_pendulum(task):
 def test_tianshou(name, vector, task):
     whole, resumed = interrupted(trainer, 32, name, vector, task, every=16)
     assert resumed == whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_divided_tianshou_training(name):
+    whole, resumed = interrupted(trainer, 32, name, DummyVectorEnv, every=16, batch="split")
+    assert resumed == whole
