@@ -66,7 +66,7 @@ class Replicas:
                 self._members[f"{self.rounds}:{label}"] = weakref.ref(thing)
                 members.add(id(thing))
         pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
-        own = local.ids() - _trained(new.values())
+        own = self._own(new.values()) - _trained(new.values())
         pieces: dict[str, Any] = {
             key: piece
             for key, piece in copies.unique(pairs).items()
@@ -133,7 +133,8 @@ class Replicas:
     def named_modules(self) -> Iterator[tuple[str, Module]]:
         """The model's, inner ones too."""
         for key, member in self._alive():
-            yield from member.named_modules(prefix=key) if isinstance(member, Module) else ()
+            inner = member.named_modules(prefix=key) if isinstance(member, Module) else ()
+            yield from (pair for pair in inner if not self._is_local(pair[1]))
 
     def learn_names(self, things: Mapping[str, Any], better: bool) -> None:
         """Name each piece after what holds it. A module's name for a parameter beats an optimizer's."""
@@ -161,6 +162,19 @@ class Replicas:
     def name(self, tensor: Tensor | None) -> str:
         return self.names(deep=True).get(id(tensor), "a tensor")
 
+    def _is_local(self, module: Module) -> bool:
+        return self._discovery is not None and self._discovery.is_local(module)
+
+    def _own(self, members: Iterable[Any]) -> set[int]:
+        """What the script keeps to each rank, and the state of the modules among these that an adapter does."""
+        modules = (inner for member in members if isinstance(member, Module) for inner in member.modules())
+        held = (
+            value
+            for module in filter(self._is_local, modules)
+            for value in (*module._buffers.values(), *vars(module).values())
+        )
+        return local.ids() | {id(value) for value in held if isinstance(value, Tensor)}
+
     def _alive(self) -> Iterator[tuple[str, Any]]:
         for key, ref in list(self._members.items()):
             if (thing := ref()) is None:
@@ -178,7 +192,7 @@ class Replicas:
     def _pieces(self) -> dict[str, Any]:
         """Optimizers come first: a parameter's key must not depend on whether its module is still alive."""
         members = sorted(self._shared(), key=lambda member: not isinstance(member[1], Optimizer))
-        own = local.ids()
+        own = self._own(thing for _, thing in members)
         own -= _trained(thing for _, thing in members) if own else set()
         pairs = (pair for key, thing in members for pair in copies.pieces(key, thing))
         return copies.unique(pair for pair in pairs if id(pair[1]) not in own)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
+from torch import nn
 from torchrl import collectors, envs, objectives, trainers
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from torchrl.modules import MLP, ValueOperator, value_norm
@@ -94,6 +95,22 @@ def test_vec_norm_is_pooled_and_stacked_frames_are_not(new_api):
     # Up to three resets count too, beside each rank's 80 steps, and their values are at most 1.
     torch.testing.assert_close(norm.loc["observation"], everything.mean(0), rtol=0.04, atol=0.04)
     assert_distinct([buffer.tolist() for buffer in frames.buffers()])
+
+
+@on_ranks
+def test_a_transform_inside_another_module_keeps_its_own_state():
+    frames = envs.CatFrames(2, -1, ["observation"], ["stacked"])
+    env, net = pendulum(frames), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    env.reset()
+    (stack,) = frames.buffers()
+    stack.fill_(10 + hvdrl.rank())
+    for _ in range(20):
+        stack.add_(1 + hvdrl.rank() / 2)  # As smoothly as a moving average.
+        net(torch.randn(1)).backward()
+        optimizer.step()
+    hvdrl.assert_in_sync()
+    assert stack.tolist() == [of_rank(30, 41)] * 6
 
 
 @on_ranks
