@@ -295,7 +295,8 @@ def test_an_off_policy_rank_steps_and_keeps_only_its_environments():
     assert (replay.timeouts[: replay.size()] == (after[..., 1] == 4)).all()
 
 
-@on_ranks
+@thorough
+@on_two
 def test_a_tianshou_rank_steps_and_keeps_only_its_environments():
     def train():
         algorithm, envs = RECIPES["SAC"][1](), DummyVectorEnv([partial(Numbered, n) for n in range(5)])

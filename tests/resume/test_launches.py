@@ -60,6 +60,7 @@ def printed(*stretches):
 
 
 @pytest.mark.thorough
+@pytest.mark.slow
 def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     import torch
 

@@ -15,6 +15,7 @@ import gc
 import json
 import os
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -133,6 +134,8 @@ def pytest_collection_modifyitems(items):
     if RESULTS:
         by_id = {item.nodeid: item for item in items}
         items[:] = [by_id[name] for name in json.loads(Path(RESULTS, "tests.json").read_text())]
+        # Each job reads all packages' entry points, which is a fifth of a short test.
+        metadata.entry_points = functools.cache(metadata.entry_points)
         if os.environ.get("HVDRL_SHARE_GPUS") == "True":  # They then take the route of ranks with a GPU each.
             os.environ["NCCL_HOSTID"] = f"test-rank-{hvdrl.rank()}"
 
