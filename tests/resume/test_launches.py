@@ -59,7 +59,6 @@ def printed(*stretches):
     return f"{-len(sizes):.1f} {' '.join(sizes)}\n"
 
 
-@pytest.mark.thorough
 @pytest.mark.slow
 def test_sac_killed_at_step_35_ends_as_if_it_never_was(launch, folder):
     import torch
