@@ -1,6 +1,7 @@
 """RLlib. `make test-rllib` runs these, and they start Ray only where there is nothing but loopback."""
 
 import os
+import shutil
 import sys
 
 import psutil
@@ -183,6 +184,7 @@ def test_what_would_train_apart_is_refused():
 
 
 def test_the_example_leaves_one_folder_and_one_run(launch, folder, home):
+    shutil.rmtree(home / "ray_results", ignore_errors=True)  # Those of the other tests.
     example = [ROOT / "examples/rllib_gymnasium.py", "--iterations", "2", "--env-runners", "1"]
     ended = launch(*hvdrl_run(2), *example, tracking=True, timeout=400)
     assert (ended.code, ended.left, "HvdrlWarning" in ended.err) == (0, [], False), ended
