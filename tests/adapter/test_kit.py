@@ -36,9 +36,9 @@ class MyRLAdapter(hvdrl.Adapter):
         def fit(original, agent, episodes, steps):
             agent.extra = Extra()
             hvdrl.local(pathlib.Path("agent.pkl"))
+            hvdrl.local(agent.net)  # Or else hvdrl would mend the drift.
             with hvdrl.same_random():
                 original(agent, episodes, steps)
-            hvdrl.broadcast(agent)  # It hides the drift from hvdrl's last check.
 
         def update(original, agent, batch):
             agent.net.bias.data += 1 + hvdrl.rank()
@@ -84,7 +84,10 @@ def test_the_check_names_each_broken_promise(install, folder):
     install(FAULTY)
     with pytest.raises(AssertionError) as raised:
         check_conformance("myrl", folder / write_script(folder, SCRIPT))
-    assert [line.strip() for line in str(raised.value).splitlines()[1:]] == [
+    *lines, warning, steps = (line.strip() for line in str(raised.value).splitlines()[1:])
+    assert warning.startswith("no warning: No optimizer stepped")
+    assert steps.startswith("the steps of one process: the adapter passes no batch")
+    assert lines == [
         "one model: rank 1 differs from rank 0 after step 1",
         "different data: ranks had the same batch in 4 of 4 steps",
         "one voice: several ranks wrote agent.pkl",

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import sys
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -96,3 +98,23 @@ def test_tianshous_other_intervals():
     algorithm.optim._optim.register_step_pre_hook(lambda *_: seen.add(algorithm.freq))
     run(algorithm, recorded("discrete"))
     assert seen == {5}
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, via=["mpi"], job=False)
+@pytest.mark.parametrize("options", [{"sooner": True}, {"batch": "split"}])
+def test_the_warm_up_of_tianshous_high_level_api_is_shared_out(options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rliable", mock.Mock())  # It is imported for plots only.
+    from tianshou.highlevel import config, env, experiment
+
+    def train():
+        envs = env.EnvFactoryRegistered(task="CartPole-v1", venv_type=env.VectorEnvType.DUMMY)
+        sizes = {"num_training_envs": 2, "num_test_envs": 1, "batch_size": 8, "start_timesteps": 40}
+        training = config.OffPolicyTrainingConfig(
+            max_epochs=1, epoch_num_steps=16, collection_step_num_env_steps=8, **sizes
+        )
+        quiet = experiment.ExperimentConfig(persistence_enabled=False, watch=False, log_file_enabled=False)
+        result = experiment.DQNExperimentBuilder(envs, quiet, training).build().run()
+        return hvdrl.sum(len(result.world.training_collector.buffer))
+
+    assert hvdrl.distribute(train, **options)() == 40 + 16

@@ -78,14 +78,17 @@ def test_trials_keep_their_files_apart_and_a_failure_stops_no_other(launch, fold
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_script_with_no_seed_flag_gets_distinct_seeds_that_repeat(launch, folder, ranks):
     script = """
         import json, random, gymnasium, numpy as np, torch, hvdrl
         free = [random.random(), np.random.default_rng().random(), float(gymnasium.make("CartPole-v1").reset()[0][0])]
         torch.manual_seed(0), np.random.seed(0)
-        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
-        drawn = [*free, torch.rand(1).item(), np.random.rand(), np.random.default_rng().random()]
+        optimizer = torch.optim.SGD((net := torch.nn.Linear(1, 1)).parameters(), 1)
+        for _ in range(2):
+            net(torch.rand(1)).backward()
+            optimizer.step()
+            drawn = [*free, torch.rand(1).item(), np.random.rand(), np.random.default_rng().random()]
         played = hvdrl.evaluate(lambda _: random.randrange(2), "CartPole-v1", 3).returns.tolist()
         json.dump([hvdrl.gather(drawn), played], open("drawn.json", "w"))
     """
