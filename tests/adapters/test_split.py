@@ -336,7 +336,8 @@ def test_d3rlpy_keeps_every_count(interval):
 @thorough
 @on_two
 @pytest.mark.parametrize(
-    ("name", "count", "collected"), [("PPO", 3, 15), ("PPO", 1, 15), ("DQN", 1, 9), ("SAC", 2, 16)]
+    ("name", "count", "collected"),
+    [("PPO", 2, 14), ("PPO", 3, 15), ("PPO", 1, 15), ("DQN", 2, 10), ("DQN", 1, 9), ("SAC", 2, 16)],
 )
 def test_tianshou_keeps_every_count(name, count, collected):
     def train():
@@ -353,8 +354,7 @@ def test_tianshou_keeps_every_count(name, count, collected):
         return (seen, len(batches)), source.collect_step, batches[0].tolist()
 
     (expected, whole, _), (found, own, batch) = alone(train), divided(train)
-    assert found == expected
-    assert whole <= hvdrl.sum(own) <= whole + 2 * collected * (count == 1)
+    assert (found, hvdrl.sum(own)) == (expected, whole)
     assert_distinct(batch)
 
 
