@@ -138,9 +138,7 @@ class Learning:
         if call.division:
             call.division.begin(total)
             call.loop.extras["packing"] = Attributes(call.division.packing, {"open": "open"})
-        if (
-            call.loop.resized and session.options.splits
-        ):  # The ranks divide the environments in another way now.
+        if call.loop.resized and session.options.splits:  # The environments are divided anew.
             call.loop.leaves = list(shares.parts(model.env))
         if call.loop.saves:
             self._wrap_once(type(model), "collect_rollouts", _collect)

@@ -66,7 +66,7 @@ class Replicas:
                 self._members[f"{self.rounds}:{label}"] = weakref.ref(thing)
                 members.add(id(thing))
         pairs = (pair for key, thing in new.items() for pair in copies.pieces(key, thing, attributes=True))
-        own = self._own(new.values()) - _trained(new.values())
+        own = self._own(list(new.values()))
         pieces: dict[str, Any] = {
             key: piece
             for key, piece in copies.unique(pairs).items()
@@ -165,15 +165,16 @@ class Replicas:
     def _is_local(self, module: Module) -> bool:
         return self._discovery is not None and self._discovery.is_local(module)
 
-    def _own(self, members: Iterable[Any]) -> set[int]:
-        """What the script keeps to each rank, and the state of the modules among these that an adapter does."""
+    def _own(self, members: list[Any]) -> set[int]:
+        """What the script or an adapter keeps to each rank, unless an optimizer among these trains it."""
         modules = (inner for member in members if isinstance(member, Module) for inner in member.modules())
         held = (
             value
             for module in filter(self._is_local, modules)
             for value in (*module._buffers.values(), *vars(module).values())
         )
-        return local.ids() | {id(value) for value in held if isinstance(value, Tensor)}
+        own = local.ids() | {id(value) for value in held if isinstance(value, Tensor)}
+        return own and own - _trained(members)
 
     def _alive(self) -> Iterator[tuple[str, Any]]:
         for key, ref in list(self._members.items()):
@@ -192,8 +193,7 @@ class Replicas:
     def _pieces(self) -> dict[str, Any]:
         """Optimizers come first: a parameter's key must not depend on whether its module is still alive."""
         members = sorted(self._shared(), key=lambda member: not isinstance(member[1], Optimizer))
-        own = self._own(thing for _, thing in members)
-        own -= _trained(thing for _, thing in members) if own else set()
+        own = self._own([thing for _, thing in members])
         pairs = (pair for key, thing in members for pair in copies.pieces(key, thing))
         return copies.unique(pair for pair in pairs if id(pair[1]) not in own)
 
